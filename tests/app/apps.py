@@ -10,11 +10,12 @@ from starlette.testclient import TestClient
 
 from graftlm.app.processes import Processes
 from graftlm.app.server import begin, make_app
+from graftlm.app.services import settings_for
 from graftlm.app.trainer import run_job
 from graftlm.app.worker import ModelWorker
 from graftlm.app.workspace import Workspace
 
-TOY = {"device": "cpu", "precision": "float32", "lr": 5e-3, "valid_share": 0}
+TOY = {"device": "cpu", "precision": "float32", "lr": 5e-3, "valid_share": 0, "summary_rows": 0}
 NASTY = "<img src=x onerror=\"faults.push('run')\">'; DROP TABLE rows; --"
 THINGS = {"red": "apple", "blue": "sky", "green": "grass"}
 
@@ -27,16 +28,17 @@ class InThisThread(Processes):
     def start_worker(self):
         pass
 
-    def start_training(self, job):
-        run_job(self.workspace, job, self.settings)
+    def start_training(self, job, services):
+        run_job(self.workspace, job, self.settings | settings_for(services))
 
 
 class App:
     """A browser tab's calls. `work()` lets the worker do all that is wanted."""
 
     def __init__(self, workspace, settings, key=None):
-        self.workspace, self.worker, self.tab = workspace, ModelWorker(workspace, settings), "first"
-        self.client = TestClient(make_app(workspace, InThisThread(workspace, settings), key), "http://127.0.0.1")
+        self.workspace, self.tab, processes = workspace, "first", InThisThread(workspace, settings)
+        self.worker = ModelWorker(workspace, settings, processes.services)
+        self.client = TestClient(make_app(workspace, processes, key), "http://127.0.0.1")
 
     def send(self, method, path, **options):
         return self.client.request(method, f"/api/{path}", headers={"X-Tab": self.tab}, **options)
@@ -92,6 +94,14 @@ class App:
 
     def edit(self, number, text, approve=False):
         return self.on_row(number, "edit", texts={"text": text}, approve=approve)
+
+    def set_rules(self, **rules):
+        self.post(f"{self.review}/rules", rules={"text": rules}, seen=self.state["review"]["rules"])
+
+    def correct(self, number, sheet=None, **cells):
+        route = f"sheets/{sheet or self.state['sheet']}/rows"
+        seen = self.get(route, start=number - 1)["rows"][0]["cells"]
+        return self.post(f"{route}/{number}", cells=cells, seen={name: seen.get(name, "") for name in cells})
 
     def write(self, scope="empty"):
         self.post(f"{self.review}/write", scope=scope)

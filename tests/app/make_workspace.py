@@ -32,11 +32,11 @@ def main():
             app.post(app.upload({"sheet.csv": f"photo;word;text\r\n{lines}", **pictures}))
             app.post("train", sheet=1, targets=["text"], inputs=["photo", "word"])
             app.work()
-            app.post(f"{app.review}/rules", text={"ban": ["cheap"], "max_chars": 40})
+            app.set_rules(ban=["cheap"], max_chars=40)
             for number in (3, 4, 5):
                 app.on_row(number, "write")
                 app.work()
-            app.post(f"rows/{app.row(5)['id']}/candidates")
+            app.on_row(5, "candidates")
             app.on_row(3, "approve")
             app.edit(4, "a cheap 猫")
             review = app.work()["review"]

@@ -30,20 +30,20 @@ def test_a_newly_required_phrase_supports_the_texts_that_have_it(app):
     app.edit(2, "a small blue sky. Parking is free.")
     app.work()
     assert app.row(2)["state"] == "look"
-    app.post(f"{app.review}/rules", text={"require": ["Parking is free."]})
+    app.set_rules(require=["Parking is free."])
     app.work()
     assert app.row(2)["problems"] == []
 
 
 def test_an_undo_brings_back_no_pass_that_rested_on_a_dropped_phrase(app):
     app.write()
-    app.post(f"{app.review}/rules", text={"require": ["Parking is free."]})
+    app.set_rules(require=["Parking is free."])
     app.work()
     app.edit(2, "a small blue sky. Parking is free.")
     app.work()
     assert app.row(2)["state"] == "pass"
     app.on_row(2, "approve")
-    app.post(f"{app.review}/rules", text={})
+    app.set_rules()
     app.work()
     app.post(f"{app.review}/undo")
     app.work()
@@ -126,7 +126,7 @@ def test_approved_and_edited_texts_are_never_overwritten(app, monkeypatch):
 def test_candidates_writing_again_and_undo_step_by_step(app):
     app.write()
     first = app.row(2)["texts"]
-    app.post(f"rows/{app.row(2)['id']}/candidates")
+    app.on_row(2, "candidates")
     app.work()
     others = [candidate["texts"]["text"] for candidate in app.row(2)["candidates"]]
     assert len({first["text"], *others}) == 4
@@ -148,7 +148,7 @@ def test_rules_flag_old_texts_and_bind_new_ones(app):
     app.write()
     app.on_row(5, "approve")
     app.edit(2, "no banned word")
-    app.post(f"{app.review}/rules", text={"ban": ["sky"]})
+    app.set_rules(ban=["sky"])
     assert app.work()["review"]["rules"] == {"text": {"ban": ["sky"]}}
     app.post(f"{app.review}/undo")  # The text that comes back was never checked against the rule.
     app.work()
@@ -158,7 +158,7 @@ def test_rules_flag_old_texts_and_bind_new_ones(app):
     app.write("look")
     assert "sky" not in app.row(2)["texts"]["text"]
     for rules, advice in (({"require": ["{absent}"]}, "no such column"), ({"ban": ["a"], "require": ["a"]}, "ban")):
-        app.post(f"{app.review}/rules", text=rules)
+        app.set_rules(**rules)
         state = app.work()
         assert advice in state["jobs"]["rules"]["error"] and "--" not in state["jobs"]["rules"]["error"]
         assert state["review"]["rules"] == {"text": {"ban": ["sky"]}}
@@ -218,7 +218,9 @@ def test_several_targets_keep_their_kinds_and_a_broken_row_is_flagged(lm, tmp_pa
         {"weight": weight, "count": count, "text": ""} for weight, count in (("1.250", "3"), ("heavy", ""), ("2,5", ""))
     ]
     with opened(tmp_path / "workspace", write_csv(tmp_path / "new.csv", new), tmp_path / "model") as app:
-        assert app.worker.writer._parse([1], True)[0][1]["weight"] == "1250"  # The third row shows the decimal mark.
+        assert (
+            app.worker.wanted.writer._parse([1], True)[0][1]["weight"] == "1250"
+        )  # The third row shows the decimal mark.
         app.write()
         assert app.row(1)["texts"]["count"] == "3"
         [problem] = app.row(2)["problems"]

@@ -14,7 +14,6 @@ from apps import App, opened
 from graftlm import GraftError
 from graftlm.app import jobs, server
 from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace
-from graftlm.storage.migrations import migrate_workspace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -83,16 +82,6 @@ def test_a_restart_goes_on_with_the_writing_and_reports_a_training_that_was_cut_
         assert "was cut off" in state["jobs"]["train"]["error"]
         app.post(f"training/{job}/retry")
         assert app.state["jobs"]["train"]["status"] == "done"
-
-
-def test_the_passes_of_an_older_check_are_checked_again(app):
-    app.write()
-    with app.workspace.writing() as database:
-        database.run("UPDATE reviews SET shape = json_remove(shape, '$.pass_means')")
-    with closing(app.workspace.connect()) as connection:
-        migrate_workspace(connection)
-    assert app.counts == {"look": 1, "checking": 4, "kept": 1}
-    assert app.work()["review"]["pass_means"] and app.counts == {"look": 1, "pass": 4, "kept": 1}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -33,7 +33,7 @@ def start_training(monkeypatch):
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_the_worker_leaves_the_gpu_to_the_trainer_and_then_catches_up(things, sheet, tmp_path, start_training, kind):
     with stand_in(kind), opened(tmp_path / "workspace", sheet, things, device=kind) as app:
-        weight = weakref.ref(next(app.worker.writer.model.lm.parameters()))
+        weight = weakref.ref(next(app.worker.wanted.writer.model.lm.parameters()))
         trainers_lock, review = FileLock(app.workspace.folder / TRAINING_LOCK, timeout=0), app.review
         stop = start_training(app)
         with pytest.raises(Timeout), trainers_lock:
@@ -42,7 +42,7 @@ def test_the_worker_leaves_the_gpu_to_the_trainer_and_then_catches_up(things, sh
         with trainers_lock:
             assert weight() is None and getattr(torch, kind).empty_cache.called
             app.edit(2, "a small blue sky.")
-            app.post(f"{review}/rules", text={"ban": ["grass"]})
+            app.set_rules(ban=["grass"])
             app.work()
             assert not app.row(3)["texts"] and app.review == review
         stop()

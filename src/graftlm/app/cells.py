@@ -21,7 +21,7 @@ from graftlm.tables.values.texts import decode_entities
 from graftlm.web.errors import HTTPError
 
 MEDIA = ("image", "audio", "video")
-MAX_CHARACTERS, MAX_FILES, PREVIEW_PIXELS = 20_000, 16, 640
+SHOWN_CHARACTERS, MAX_FILES, PREVIEW_PIXELS = 20_000, 16, 640
 
 
 def shown_cells(workspace: Workspace, sheet: Record, table: Table, columns: list[str]) -> list[dict[str, Any]]:
@@ -35,12 +35,12 @@ def shown_cells(workspace: Workspace, sheet: Record, table: Table, columns: list
             kind = (found := media_kind(table, column, filled)) and found.kind
         if kind not in MEDIA:
             for index in filled:
-                rows[index][column] = _text(table.rows[index][column])
+                rows[index][column] = shown_text(table.rows[index][column])
             continue
         for index, cell in zip(filled, located_cells(table, column, filled, is_media=True), strict=True):
             # An uploaded sheet may show only the files that came with it.
             paths = [path for path in _files(cell, table.folder, home) if sheet["media"] or path.is_relative_to(home)]
-            text, files = _text(table.rows[index][column]), list(map(workspace.stored, paths[:MAX_FILES]))
+            text, files = shown_text(table.rows[index][column]), list(map(workspace.stored, paths[:MAX_FILES]))
             rows[index][column] = {"kind": kind, "files": files, "name": text[:200], **_part(cell)} if files else text
     return rows
 
@@ -56,18 +56,21 @@ def _part(cell: Any) -> dict[str, str]:
     return {}
 
 
-def _text(cell: Any) -> str:
+def whole_text(cell: Any) -> str:
     if isinstance(cell, TimeSpan):
-        return f"{_text(cell.recording)}, from {cell.start or 0}"
+        return f"{whole_text(cell.recording)}, from {cell.start or 0}"
     cell = unwrap(cell) if isinstance(cell, dict) and cell.keys() <= {"bytes", "path"} else cell
     if isinstance(cell, bytes) or (isinstance(cell, str) and is_data_uri(cell) and ";base64," in cell[:100]):
         return "(a file in the cell)"
     try:
-        text = decode_entities(to_text(cell))
+        return decode_entities(to_text(cell))
     except ValueError:
-        text = str(cell).encode(errors="replace").decode()
-    rest = len(text) - MAX_CHARACTERS
-    return text if rest <= 0 else f"{text[:MAX_CHARACTERS]}… ({rest:,} more characters are not shown)"
+        return str(cell).encode(errors="replace").decode()
+
+
+def shown_text(cell: Any) -> str:
+    rest = len(text := whole_text(cell)) - SHOWN_CHARACTERS
+    return text if rest <= 0 else f"{text[:SHOWN_CHARACTERS]}… ({rest:,} more characters are not shown)"
 
 
 def _files(cell: Any, folder: Path, home: Path) -> list[Path]:

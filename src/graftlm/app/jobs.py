@@ -12,8 +12,8 @@ from graftlm.core.errors import GraftError, first_line
 from graftlm.core.messages import reporting_to, shorten
 from graftlm.web.errors import HTTPError
 
-KINDS = ("inspect", "prepare", "rules", "train", "learn")
-OF_WORKER, OF_TRAINER = "kind IN ('inspect', 'prepare', 'rules')", "kind IN ('train', 'learn')"
+KINDS = ("inspect", "instruct", "prepare", "rules", "train", "learn")
+OF_WORKER, OF_TRAINER = "kind IN ('inspect', 'instruct', 'prepare', 'rules')", "kind IN ('train', 'learn')"
 UNFINISHED = "status IN ('waiting', 'running')"
 SAVE_EVERY_SECONDS = 0.3
 MAX_SAMPLES, MAX_NOTES = 50, 200
@@ -29,14 +29,14 @@ def is_training(database: Database) -> bool:
     return bool(database.value(f"SELECT 1 FROM jobs WHERE {OF_TRAINER} AND {UNFINISHED}"))
 
 
-def select(database: Database, **ids: int) -> None:
+def select(database: Database, **ids: int | None) -> None:
     """Opens another sheet or model. The worker then prepares their review."""
     database.set(**ids, review=None)
     prepare(database)
 
 
 def prepare(database: Database) -> None:
-    """Has the worker load the model for the sheet that is open."""
+    """Has the worker load the model, and read the sheet that is open if that is new or has changed."""
     database.run("DELETE FROM jobs WHERE kind = 'prepare'")
     if (sheet := database.setting("sheet")) and (model := database.setting("model")):
         add(database, "prepare", sheet=sheet, model=model)
@@ -66,7 +66,7 @@ class JobProgress(Notes):
         self.workspace, self.job = workspace, job
         self.bar: Record = {}
         self.samples: list[Record] = []
-        self._began = self._saved = 0.0
+        self._saved, self._start = 0.0, (0.0, 0)  # When the bar appeared, and with how much done.
 
     def note(self, message: str) -> None:
         super().note(message)
@@ -79,8 +79,10 @@ class JobProgress(Notes):
 
     def progress(self, title: str, done: int, total: int) -> None:
         now = time.monotonic()
-        self._began = self._began if done else now
-        left = round((now - self._began) * (total - done) / done) if done else None
+        if title != self.bar.get("title") or done <= self._start[1] or self.bar["done"] == self.bar["total"]:
+            self._start = now, done
+        began, first = self._start
+        left = round((now - began) * (total - done) / (done - first)) if done > first else None
         self.bar = {"title": title, "done": done, "total": total, "seconds_left": left}
         if now - self._saved > SAVE_EVERY_SECONDS or done == total:
             self.save()

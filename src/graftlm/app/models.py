@@ -1,25 +1,34 @@
-"""The workspace's models: those that were opened or trained, and the choice between an old and a new one."""
+"""The workspace's models: those that were opened, instructed or trained, and the choice between two of them."""
 
 import shutil
+import time
 from pathlib import Path
+from typing import Any
 
 from graftlm.app import jobs
 from graftlm.app.workspace import Database, Record, Workspace
-from graftlm.core.errors import DataError, ModelError
+from graftlm.core.errors import ModelError
 from graftlm.storage.folder import MANIFEST, column_names, find_model, read_manifest
 from graftlm.web.errors import HTTPError
 
-COMPARED_ROWS, FEWEST_COMPARED = 8, 3
-FEWEST_TO_LEARN = 3
-# Approved texts that the model wrote itself teach it little, and thousands of them would drown the corrections.
-UNCHANGED_PER_CORRECTION, FEWEST_UNCHANGED = 2, 50
 
-
-def add_model(database: Database, workspace: Workspace, folder: Path, name: str, **values: int | None) -> int:
+def about(folder: Path, **more: Any) -> Record:
+    """Returns what the page tells of a model, so that it can be told from the others."""
     manifest = read_manifest(folder)
-    about = {"inputs": column_names(folder)[0], "targets": [field["name"] for field in manifest["model"]["fields"]]}
-    about |= {"rows": manifest.get("training", {}).get("train_rows")}
-    return database.insert("models", name=name, folder=workspace.stored(folder), about=about, **values)
+    spec, training = manifest["model"], manifest.get("training", {})
+    said: Record = {"inputs": column_names(folder)[0], "targets": [field["name"] for field in spec["fields"]]}
+    said |= {"lm": Path(spec["lm"]).name, "prompt": spec["frame"].get("instruction") or spec["frame"]["prompt"]}
+    said |= {"made": time.time(), "rows": training.get("train_rows") if spec["tune"] != "none" else None}
+    if step := training.get("stopped_at"):
+        said["stopped"] = {"step": step, "steps": training["schedule"]["steps"]}
+    if comparison := training.get("comparison"):
+        said["comparison"] = {key: comparison.get(key) for key in ("chosen", "routes", "rows")}
+    return said | more
+
+
+def add_model(database: Database, workspace: Workspace, folder: Path, told: Record, name: str = "", **ids: Any) -> int:
+    name = name or f"Model {database.value('SELECT count(*) FROM models WHERE parent OR sheet') + 1}"
+    return database.insert("models", name=name, folder=workspace.stored(folder), about=told, **ids)
 
 
 def open_model(workspace: Workspace, name: str) -> int:
@@ -28,8 +37,9 @@ def open_model(workspace: Workspace, name: str) -> int:
         raise ModelError("No folder is named.", "Type the path of a model's folder.")
     column_names(folder := find_model(name).resolve())
     with workspace.writing() as database:
-        known = database.value("SELECT id FROM models WHERE folder = ?", workspace.stored(folder))
-        return known or add_model(database, workspace, folder, folder.name if Path(name).exists() else name)
+        if known := database.value("SELECT id FROM models WHERE folder = ?", workspace.stored(folder)):
+            return int(known)
+        return add_model(database, workspace, folder, about(folder), folder.name if Path(name).exists() else name)
 
 
 def nearby_models() -> list[str]:
@@ -47,75 +57,39 @@ def family_of(database: Database, id: int | None) -> list[Record]:
     return family
 
 
+def is_needed(database: Database, id: int) -> bool:
+    """Whether a comparison or a round of learning, which may be resumed, needs the model as it is."""
+    rounds = """SELECT 1 FROM (SELECT * FROM jobs WHERE kind = 'learn' ORDER BY id DESC LIMIT 1)
+        WHERE status NOT IN ('done', 'stopped') AND json_extract(request, '$.model') = ?1"""
+    return bool(database.value(f"SELECT 1 FROM models WHERE rival = ?1 UNION {rounds}", id))
+
+
 def use(database: Database, id: int) -> None:
-    """Makes a model the one that writes. That also settles the choice between an old and a new one."""
-    database.get("models", id)
-    database.run("UPDATE models SET offered = 0")
+    """Makes a model the one that writes."""
+    if not database.get("models", id)["folder"]:
+        raise HTTPError(404, "That model has been removed.", "Choose another.")
     if database.setting("model") != id:
         jobs.select(database, model=id)
 
 
+def choose(database: Database, new: int, keeps_new: bool) -> None:
+    """Settles one comparison. Any other stays open."""
+    if not (rival := database.get("models", new)["rival"]):
+        raise HTTPError(409, "Another tab has chosen between those models.", "Under Models, you can use either.")
+    database.update("models", new, rival=None)
+    use(database, new if keeps_new else rival)
+
+
 def remove(workspace: Workspace, id: int) -> None:
-    """Frees the disk of a model that was trained here. The record stays, since later models descend from it."""
+    """Frees the disk of a model that was made here, and forgets any other. The record stays for its descendants."""
     with workspace.writing() as database:
         model = database.get("models", id)
-        needed = database.value("SELECT count(*) FROM models WHERE offered AND ? IN (id, parent)", id)
-        needed += database.value(f"SELECT count(*) FROM jobs WHERE kind = 'learn' AND {jobs.UNFINISHED}")
-        if needed or database.setting("model") == id:
-            raise HTTPError(409, f"{model['name']} is in use.", "Choose another model first, and let any learning end.")
-        database.update("models", id, folder="")
-    if model["folder"].startswith("models/"):
+        is_learning = database.value(f"SELECT 1 FROM jobs WHERE kind = 'learn' AND {jobs.UNFINISHED}")
+        if is_learning or database.value("SELECT 1 FROM models WHERE rival = ?", id):
+            fault = f"{model['name']} is needed for a comparison or for learning."
+            raise HTTPError(409, fault, "Under Train, let any learning end, and choose which model you keep.")
+        database.update("models", id, folder="", rival=None)
+        if database.setting("model") == id:
+            jobs.select(database, model=None)
+    if Path(model["folder"]).parent == Path("models"):
         shutil.rmtree(workspace.folder / model["folder"], ignore_errors=True)
-
-
-def _reviews_like(database: Database, review: Record) -> str:
-    """Returns an SQL list of the reviews with the same targets, whose sheets have the same inputs."""
-    found = database.all("SELECT id, shape FROM reviews WHERE targets = ?", review["targets"])
-    return ", ".join(str(other["id"]) for other in found if other["shape"]["inputs"] == review["shape"]["inputs"])
-
-
-def lesson(database: Database, review: Record) -> Record:
-    """Counts the approved texts of all sheets: those that the user corrected, the others, and the others to learn."""
-    query = f"SELECT edited, count(*) FROM rows WHERE review IN ({_reviews_like(database, review)}) AND approved = 1"
-    found = dict(database.run(query + " GROUP BY edited"))
-    corrected, unchanged = found.get(1, 0), found.get(0, 0)
-    taken = min(unchanged, max(FEWEST_UNCHANGED, UNCHANGED_PER_CORRECTION * corrected))
-    return {"corrected": corrected, "unchanged": unchanged, "taken": taken, "fewest": FEWEST_TO_LEARN}
-
-
-def plan_round(database: Database, review: Record, model: int) -> Record:
-    """Chooses the rows to learn from, and rows to compare on that neither the old nor the new model has seen."""
-    sizes, reviews = lesson(database, review), _reviews_like(database, review)
-    if sizes["corrected"] + sizes["taken"] < FEWEST_TO_LEARN:
-        fix = f"Approve at least {FEWEST_TO_LEARN} texts first. About 30 corrected ones make a difference."
-        raise DataError("There is too little to learn from.", fix)
-    # The order looks random, but is the same each time, so that the same review trains the same model.
-    shuffled = "ORDER BY (id * 2654435761) % 4294967296 LIMIT ?"
-    approved = f"SELECT id FROM rows WHERE review IN ({reviews}) AND approved = 1 AND edited = ? {shuffled}"
-    rows = [id for edited, most in ((1, -1), (0, sizes["taken"])) for (id,) in database.run(approved, edited, most)]
-
-    family = family_of(database, model)
-    # A model from elsewhere may have been trained on any row that has a text.
-    sheets = f"SELECT id FROM reviews WHERE sheet = coalesce({family[-1]['sheet'] or 'NULL'}, sheet)"
-    seen = f"""SELECT cells FROM rows WHERE (original != '{{}}' AND review IN ({sheets}))
-        OR id IN (SELECT row FROM learned WHERE model IN ({", ".join(str(each["id"]) for each in family)}))"""
-    unseen = f"review = {review['id']} AND cells NOT IN ({seen}) AND cells != '{{}}' AND NOT instr(kinds, ' broken ')"
-    learning = "SELECT cells FROM rows WHERE id IN (SELECT value FROM json_each(?))"
-    query = f"SELECT id FROM rows WHERE {unseen} AND cells NOT IN ({learning}) GROUP BY cells {shuffled}"
-    compared = [id for (id,) in database.run(query, rows, COMPARED_ROWS)]
-    if (spare := min(FEWEST_COMPARED - len(compared), len(rows) // 4)) > 0:  # Some approved rows wait for next time.
-        query = f"SELECT id FROM rows WHERE {unseen} AND cells IN ({learning}) GROUP BY cells {shuffled}"
-        held = [id for (id,) in database.run(query, rows, spare)]
-        twins = {id for (id,) in database.run(f"SELECT id FROM rows WHERE cells IN ({learning})", held)}
-        rows, compared = [id for id in rows if id not in twins], compared + held
-    return {"model": model, "review": review["id"], "rows": sorted(rows), "compared": compared}
-
-
-def comparison(database: Database) -> Record | None:
-    """Returns the model that is on offer, with what it and its parent have written so far."""
-    if (model := database.first("SELECT * FROM models WHERE offered ORDER BY id DESC LIMIT 1")) is None:
-        return None
-    query = """SELECT number, cells, old, new, CASE WHEN approved THEN texts ELSE original END AS texts
-        FROM comparisons JOIN rows ON rows.id = row WHERE comparisons.model = ? ORDER BY row"""
-    learned = database.value("SELECT count(*) FROM learned WHERE model = ?", model["id"])
-    return {"new": model["id"], "old": model["parent"], "learned": learned, "rows": database.all(query, model["id"])}

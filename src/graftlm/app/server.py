@@ -7,14 +7,18 @@ import webbrowser
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from graftlm.app import jobs, models, routes
+from graftlm.app import jobs, models
 from graftlm.app.processes import Processes
+from graftlm.app.routes.models import model_routes
+from graftlm.app.routes.parameters import Tab
+from graftlm.app.routes.review import review_routes
+from graftlm.app.routes.sheets import sheet_routes
+from graftlm.app.routes.state import state_of
 from graftlm.app.sheets import copy_sheet
 from graftlm.app.uploads import remove_unfinished
 from graftlm.app.workspace import Record, Workspace
@@ -35,8 +39,8 @@ def make_app(workspace: Workspace, processes: Processes, key: str | None = None,
     serve_files(app, files | {"/style.css": files["/look.css"] + files["/app.css"]})
 
     @app.get("/api/state")
-    def state(tab: routes.Tab = "") -> Any:
-        return routes.state_of(workspace, processes, tab)
+    def state(tab: Tab = "") -> Response:
+        return JSONResponse(state_of(workspace, processes, tab))
 
     @app.exception_handler(RequestValidationError)
     def answer(_: Request, error: Exception) -> Response:
@@ -52,9 +56,9 @@ def make_app(workspace: Workspace, processes: Processes, key: str | None = None,
         said |= {"code": error.code, **getattr(error, "details", {})}
         return JSONResponse({"error": said}, getattr(error, "status", 422), getattr(error, "headers", None))
 
-    app.include_router(routes.data_routes(workspace), prefix="/api")
-    app.include_router(routes.model_routes(workspace, processes), prefix="/api")
-    app.include_router(routes.review_routes(workspace), prefix="/api")
+    app.include_router(sheet_routes(workspace, processes.settings), prefix="/api")
+    app.include_router(model_routes(workspace, processes), prefix="/api")
+    app.include_router(review_routes(workspace), prefix="/api")
     Guard(
         answer=answer,
         no_route_fix="Reload the app's page, which is at /.",

@@ -1,11 +1,13 @@
-"""Brings a sheet into the workspace, and opens it again as the commands would."""
+"""Brings a sheet into the workspace, opens it again as the commands would, and removes it."""
 
 import os
 import re
 import shutil
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from graftlm.app import jobs
 from graftlm.app.cells import shown_cells, with_ids
 from graftlm.app.uploads import Allowance, Upload, find_sheet, upload_folder
 from graftlm.app.wording import Notes
@@ -23,6 +25,7 @@ from graftlm.tables.table import Table
 from graftlm.web.errors import HTTPError
 
 MAX_SHEET_BYTES, MAX_ROWS = 200 * 10**6, 200_000
+SENTENCE_WORDS = 6
 _NAMES_A_TEXT = re.compile(r"(?i)descri|caption|summary|transcri|\b(body|text|target|output|note|sentence)\b")
 
 
@@ -90,12 +93,42 @@ def _check_size(file: Path) -> None:
 
 
 def _likely_target(table: Table) -> str:
-    """Returns the column with the most words, among those that are named like a text if there are any."""
+    """Returns the column with the most words among those named like a text, or else among those that hold sentences.
 
-    def words(column: str) -> int:
-        return sum(len(str(cell)[:2000].split()) for cell in table.cells(column)[:500] if not is_empty(cell))
+    If there is neither, the text is likely to be a new column, and the result is empty.
+    """
 
-    return max([name for name in table.columns if _NAMES_A_TEXT.search(name)] or table.columns, key=words)
+    def words(column: str) -> list[int]:
+        return [len(str(cell)[:2000].split()) for cell in table.cells(column)[:500] if not is_empty(cell)]
+
+    prose = (name for name in table.columns if (counts := words(name)) and fmean(counts) >= SENTENCE_WORDS)
+    named = [name for name in table.columns if _NAMES_A_TEXT.search(name)]
+    return max(named or prose, key=lambda name: sum(words(name)), default="")
+
+
+def remove_sheet(workspace: Workspace, id: int) -> None:
+    """Its reviews and its files go with it. The models that were made from it stay."""
+    with workspace.writing() as database:
+        sheet, reviews = database.get("sheets", id), "SELECT id FROM reviews WHERE sheet = ?1"
+        if jobs.is_training(database):
+            raise HTTPError(409, "A model is being trained, and may need this sheet.", "Wait for it, or stop it.")
+        rows, actions = (f"SELECT id FROM {table} WHERE review IN ({reviews})" for table in ("rows", "actions"))
+        owned = {
+            "learned": f"row IN ({rows})",
+            "comparisons": f"row IN ({rows})",
+            "changes": f"by_action IN ({actions})",
+        }
+        owned |= dict.fromkeys(("samples", "actions", "rows"), f"review IN ({reviews})")
+        owned["jobs"] = f"json_extract(request, '$.sheet') = ?1 OR json_extract(request, '$.review') IN ({reviews})"
+        database.run(f"UPDATE reviews SET newer = NULL WHERE newer IN ({reviews})", id)
+        for table, test in (owned | {"reviews": "sheet = ?1", "sheet_rows": "sheet = ?1", "sheets": "id = ?1"}).items():
+            database.run(f"DELETE FROM {table} WHERE {test}", id)
+        folder = upload_folder(workspace, sheet)
+        database.run("DELETE FROM media WHERE instr(file, ?) = 1", f"{workspace.stored(folder)}/")
+        if database.setting("sheet") == id:
+            jobs.select(database, sheet=database.value("SELECT max(id) FROM sheets"))
+    if folder.parent == workspace.folder / "sheets":
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def source_of(workspace: Workspace, sheet: Record) -> tuple[Path, dict[str, Any]]:

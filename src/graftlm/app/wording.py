@@ -17,11 +17,12 @@ FIXES = {
     "missing_column": "Add the column to the sheet, even if empty, and load it again.",
     "no_inputs": "Add a column that says what each text is about, and load the sheet again.",
     "missing_file": "Correct the name, or load the sheet again with that file.",
-    "url": "Save the file, and load the sheet again with it.",
+    "url": "The app fetches nothing, so load the sheet again with that file.",
     "picture_urls": "(the app does not fetch those)",
     "pictures_not_found": "(load the sheet again with its pictures)",
     "nothing_grounded": "Choose the columns that the texts are about.",
     "out_of_memory": "Close other programs, or use fewer and shorter columns.",
+    "needs_training": "Untick that column, or train a model on texts.",
     "no_model": "Give the folder of a trained model.",
     "protected_cell": "Choose “In a new column” instead.",
     "formula_guard": "For the exact text, load the sheet as an xlsx file.",
@@ -29,7 +30,14 @@ FIXES = {
     "invalid_api_key": "The terminal in which the app was started says where the key is.",
     "unknown_host": "Open it by its IP address, or ask whoever started it to allow that name.",
 }
+# What the page calls the library's settings.
+TERMS = {
+    "max_chars": "“Most characters”",
+    "Raise max_new_tokens": "Write it again, or edit it",
+    "With tune none": "Without training",
+}
 SHOWN_BROKEN = 5
+_TERM = re.compile("|".join(TERMS))
 _COMMAND = re.compile(r"(?<![^\s(])(--[a-z][a-z-]*(?=[.,;:)]*(\s|$))|`graftlm |GRAFTLM_)")
 # A user's text is quoted by `repr`, which `shorten` may have cut, or by the app's own marks.
 _QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|(?!\1)[^\\])*(\1(?!\w)|\.\.\.)|“[^”]*”""")
@@ -46,8 +54,15 @@ def worded(message: str | GraftError, workspace: Path) -> str:
         text = f"{_without_commands(message.fault)} {FIXES[message.code]}"
     else:
         text = _without_commands(str(message))
+    text = in_the_pages_terms(text)
     upload, end = r"(?P<upload>[/\\](sheets|downloads)[/\\][0-9a-f]{16})?", r"((?P<inside>[/\\])|(?![\w-]|\.\w))"
     return re.sub(rf"(?<!\w){re.escape(str(workspace))}{upload}{end}", _name_of_folder, text)
+
+
+def in_the_pages_terms(text: str) -> str:
+    for term in reversed(list(_TERM.finditer(_masked(text)))):
+        text = text[: term.start()] + TERMS[term[0]] + text[term.end() :]
+    return text
 
 
 def _name_of_folder(found: re.Match[str]) -> str:
@@ -112,7 +127,7 @@ def findings(report: dict[str, Any], warnings: Iterable[str], workspace: Path) -
 
     usable, target, rows = report["usable_rows"], report["target"], ("row has", "rows have")
     if not usable:
-        add(f"No usable row has a text in “{target}”. Choose another column, or write some examples first.", True)
+        add(f"No usable row has a text in “{target}”. Approve some texts first, or set a teacher.", True)
     elif usable < 50:
         add(f"Only {counted(usable, *rows)} a text to learn from. Expect weak texts: a few hundred work well.", True)
     else:

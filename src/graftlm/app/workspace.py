@@ -10,16 +10,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from graftlm.app.migration import migrate
 from graftlm.core.errors import DataError, OutputError, ResourceError
-from graftlm.storage.migrations import migrate_workspace
 from graftlm.web.errors import HTTPError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DATABASE = "workspace.sqlite"
 APPLICATION_ID = int.from_bytes(b"grlm")
 WAIT_SECONDS = 60  # A change waits this long for another process's.
 _JSON = {"reading", "columns", "notes", "cells", "about", "targets", "shape", "rules", "texts", "problems", "written"}
 _JSON |= {"candidates", "original", "old", "new", "request", "progress", "result"}
+_JSON |= {"was", "rejections", "sentence", "trust"}
 LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 Record = dict[str, Any]
@@ -57,7 +58,9 @@ class Database:
 
     def get(self, table: str, id: int | None) -> Record:
         if (record := self.first(f"SELECT * FROM {table} WHERE id = ?", id)) is None:
-            raise HTTPError(404, f"That is not among the workspace's {table}.", "Reload the page.")
+            raise HTTPError(
+                404, f"That is not among the workspace's {table}, and may have been removed.", "Reload the page."
+            )
         return record
 
     def insert(self, table: str, **values: Any) -> int:
@@ -150,14 +153,14 @@ class Workspace:
                 raise OutputError(fault, "Give --workspace a new folder.")
 
     def _check_format(self, connection: sqlite3.Connection) -> None:
-        database = Database(connection)
+        database, schema = Database(connection), files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
         if not database.value("SELECT count(*) FROM sqlite_master"):
             marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
-            schema = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
             connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {schema} {marks} COMMIT;")
         if database.value("PRAGMA application_id") != APPLICATION_ID:
             raise DataError(f"{self.folder / DATABASE} is not graftlm's.", "Choose another --workspace.")
         if (version := database.value("PRAGMA user_version")) > FORMAT_VERSION:
             fault = f"{self.folder} has format version {version}, and this graftlm reads up to {FORMAT_VERSION}."
             raise DataError(fault, "Upgrade graftlm.")
-        migrate_workspace(connection)
+        if version < FORMAT_VERSION:
+            migrate(connection, schema, version, FORMAT_VERSION)

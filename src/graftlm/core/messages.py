@@ -100,10 +100,11 @@ def warn(message: str, every_rank: bool = False) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Advance]:
+def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
     """Yields `advance(count=1, status="")`, which shows the time left. Only the outermost bar is shown.
 
     Work inside a bar of the same title counts as part of it, so that a table's chunks move one bar row by row.
+    `done` is where work that resumes starts.
     """
     if (outer := _open_bar.get()) or "notes" in _hidden.get():
         yield outer[1] if outer and outer[0] == title else lambda count=1, status="": None
@@ -113,9 +114,9 @@ def progress(title: str, total: int) -> Iterator[Advance]:
     bar = Progress(
         *columns, TextColumn("left {task.description}"), console=console, transient=True, redirect_stdout=False
     )
-    task, in_cell = bar.add_task("", total=total), Bar(title, total)
+    task, in_cell = bar.add_task("", total=total, completed=done), Bar(title, total)
     start = shown = time.monotonic()
-    done = 0
+    first = done
     if listener := _listener.get():
         listener.progress(title, done, total)
 
@@ -132,9 +133,9 @@ def progress(title: str, total: int) -> Iterator[Advance]:
         elif console.is_terminal:
             if now - start > BAR_AFTER_SECONDS:
                 bar.start()
-        elif now - shown > LINE_EVERY_SECONDS and 0 < done < total:
+        elif now - shown > LINE_EVERY_SECONDS and first < done < total:
             shown = now
-            left = timedelta(seconds=round((now - start) * (total - done) / done))
+            left = timedelta(seconds=round((now - start) * (total - done) / (done - first)))
             note(f"{title} {done}/{total}, {left} left {status}".rstrip())
 
     token = _open_bar.set((title, advance))

@@ -88,6 +88,7 @@ class Demonstration(Settings):
 
     row: str  # As `row_lines` gives it.
     text: str  # With several targets, it is in the codec's form.
+    request: str | None = None  # It answers this in place of the frame's request.
 
 
 class Frame(Settings):
@@ -111,17 +112,18 @@ class Frame(Settings):
         """They support a text, which neither graftlm's own wording nor an example does."""
         return self.instruction or self.prompt
 
-    def words(self, row: str, is_first: bool, instruction: str = "", gap: str = "\n\n") -> str:
-        """Returns the user's turn for a row's lines. `instruction` is one that is added for a run."""
-        start = "\n".join(filter(None, (self.prompt if is_first else "", row)))
+    def words(self, row: str | Demonstration, is_first: bool, instruction: str = "", gap: str = "\n\n") -> str:
+        """Returns the user's turn for a row's lines or an example. `instruction` is one that is added for a run."""
+        lines, request = (row, None) if isinstance(row, str) else (row.row, row.request)
+        start = "\n".join(filter(None, (self.prompt if is_first else "", lines)))
         added = OVERRIDING + instruction if instruction and not is_first else instruction
-        return gap.join(filter(None, (start, self.request, added)))
+        return gap.join(filter(None, (start, request or self.request, added)))
 
     def messages(self, row: str, instruction: str = "") -> list[dict[str, str]]:
         """Returns the conversation that asks for a row's text, in the form of a chat API."""
         turns: list[str] = []
         for example in self.examples:
-            turns += [self.words(example.row, not turns), example.text]
+            turns += [self.words(example, not turns), example.text]
         turns.append(self.words(row, not turns, instruction))
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
 
@@ -194,7 +196,7 @@ class Template:
         self._turn_start = frame.opening  # What lies between those and the user's words.
         for example in frame.examples:
             cue, after = self._around_answer()
-            self._earlier, self._turn_start = self._up_to_answer(example.row, cue) + self.target(example.text), after
+            self._earlier, self._turn_start = self._up_to_answer(example, cue) + self.target(example.text), after
         self.overhead = len(self._join([]))  # The number of tokens in a row that has no lines.
         if not self.overhead:
             raise ModelError(f"The chat template of {tokenizer.name} adds no text.", "Add --set chat=false.")
@@ -236,7 +238,7 @@ class Template:
         for index, example in enumerate(frame.examples):
             cue, after = self._around_answer()
             space = "" if frame.fields else frame.lead if frame.chat else " "
-            before += "".join([*self._turn(example.row, cue, not index), space, example.text, after])
+            before += "".join([*self._turn(example, cue, not index), space, example.text, after])
         start, _, end = "".join(self._turn("\0", frame.cue, not frame.examples)).partition("\0")
         return before, start, end
 
@@ -369,7 +371,7 @@ class Template:
     def _join(self, lines: list[str]) -> list[int]:
         return self._up_to_answer("\n".join(lines), self.frame.cue)
 
-    def _up_to_answer(self, row: str, cue: str) -> list[int]:
+    def _up_to_answer(self, row: str | Demonstration, cue: str) -> list[int]:
         """Returns the ids of the examples, and of a turn for the row's lines."""
         start, encode = self._turn_start, self.tokenizer.encode
         body, cue = self._turn(row, cue, not self._earlier)
@@ -381,7 +383,7 @@ class Template:
             ids = encode(start + body + cue, markers=True)
         return self._with_bos(self._earlier + ids)
 
-    def _turn(self, row: str, cue: str, is_first: bool) -> tuple[str, str]:
+    def _turn(self, row: str | Demonstration, cue: str, is_first: bool) -> tuple[str, str]:
         """Returns a turn's plain text, and the chat template that follows it."""
         words = self.frame.words(row, is_first, self._instruction, "\n\n" if self.frame.chat else "\n")
         return (words, cue) if self.frame.chat else (f"{words}\n{cue}" if words else cue, "")

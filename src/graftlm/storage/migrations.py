@@ -5,7 +5,6 @@ To change the format, raise `FORMAT_VERSION`, add a step to `MODEL_STEPS` or `RU
 """
 
 import json
-import sqlite3
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -150,17 +149,6 @@ RUN_STEPS: dict[int, list[Callable[[Json], None]]] = {
     9: [_stay_unrounded],
     10: [_keep_prompt_first],
 }
-
-
-def migrate_workspace(connection: sqlite3.Connection) -> None:
-    """A review that does not say what a pass means had a weaker check. Its passes are to be checked again."""
-    old = "SELECT id FROM reviews WHERE json_type(shape, '$.pass_means') IS NULL"
-    connection.executescript(f"""BEGIN;
-        UPDATE rows SET stale = 2 WHERE state = 2 AND review IN ({old});
-        UPDATE changes SET stale = 2 WHERE texts NOT NULL
-            AND by_action IN (SELECT id FROM actions WHERE review IN ({old}));
-        UPDATE reviews SET shape = json_set(shape, '$.pass_means', json('[]')) WHERE id IN ({old});
-        COMMIT;""")
 
 
 def migrated_stages(stages: list[Json]) -> list[Json]:

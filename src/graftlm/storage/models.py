@@ -268,7 +268,7 @@ def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
 
 @torch.inference_mode(False)
 def load_model(
-    folder: Path,
+    folder: Path | SavedModel,
     device: torch.device,
     dtype: Dtype | None = None,
     shared: Shared | None = None,
@@ -277,7 +277,8 @@ def load_model(
     outline: bool = False,
 ) -> Graft:
     """With `outline`, the LM's weights stay in their files. Such a model can be saved and exported, but not run."""
-    stored, is_shared, shared = SavedModel.open(folder, lm), shared is not None, shared or Shared()
+    stored = folder if isinstance(folder, SavedModel) else SavedModel.open(folder, lm)
+    is_shared, shared = shared is not None, shared or Shared()
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)

@@ -19,7 +19,6 @@ from graftlm.core.hardware import release_memory
 from graftlm.core.messages import note, quiet, warn
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.report import Report
-from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import Method, methods
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import CHECKPOINT, MANIFEST, is_finished, is_stopped
@@ -35,7 +34,7 @@ from graftlm.training.plan.memory import check_fits
 from graftlm.training.prepare.base import RunContext, TrainingSet, Unpaired, read_unpaired
 from graftlm.training.printing import show_download, show_plan
 from graftlm.training.rounding import choose_rounding, unrounded
-from graftlm.training.routes.examples import prompting
+from graftlm.training.routes.examples import fitting, prompting
 from graftlm.training.routes.texts import Checked, row_of
 from graftlm.training.vectors import drop_idle_vectors
 from graftlm.verdict.judges.panel import unload_judges
@@ -100,9 +99,9 @@ class Job:
         if not self.earlier:
             alone = replace(self, distributed=ALONE)
             deadline = Deadline(self.deadline.at).share(PREPARING_SHARE if plan.method_spec.trains else 1)
-            choose = partial(prompting, plan, lambda some: alone.plan(dataset, settings, _fitting(plan, some)))
+            choose = partial(prompting, plan, lambda some: alone.plan(dataset, settings, fitting(plan, some)))
             chosen = self.distributed.on_main_process(partial(choose, deadline, own))
-            if (begun := _fitting(plan, chosen)) != chosen:
+            if (begun := fitting(plan, chosen)) != chosen:
                 note(f"Only {len(begun['frame']['examples'])} of the examples fit in half of the LM's context.")
             release_memory(self.device)
         else:
@@ -158,15 +157,6 @@ class Job:
     def save_record(self, record: dict[str, Any]) -> None:
         if folder := self.out.path:
             self.distributed.on_main_process(lambda: save_record(record, folder))
-
-
-def _fitting(plan: Plan, begun: dict[str, Any]) -> dict[str, Any]:
-    """Drops the first examples, which count least, until half of the LM's context is left for a row and its text."""
-    frame, preprocessor = begun.get("frame", {}), plan.train.preprocessor
-    template = Template(preprocessor.template.tokenizer, plan.spec.frame.replace(**frame))
-    if not frame.get("examples") or template.overhead <= preprocessor.context // 2:
-        return begun
-    return _fitting(plan, begun | {"frame": frame | {"examples": frame["examples"][1:]}})
 
 
 def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) -> dict[str, Any]:

@@ -42,10 +42,10 @@ def percent(risk: float) -> str:
     return f"{100 * risk:g}%"
 
 
-def lowest_threshold(marked: Marked, risk: float) -> float | None:
+def lowest_threshold(marked: Marked, risk: float, confidence: float = CONFIDENCE) -> float | None:
     """Returns None if no threshold can be certified. It has as few digits as give the same passes."""
     scores, passed, wrong = _walk(marked)
-    if not len(certified := np.flatnonzero(_is_certified(passed, wrong, risk))):
+    if not len(certified := np.flatnonzero(_is_certified(passed, wrong, risk, confidence))):
         return None
     lowest, below = map(float, np.append(scores, 0)[certified[-1] :][:2])
     rounded = (float(Context(digits, ROUND_FLOOR).create_decimal(repr(lowest))) for digits in count(2))
@@ -79,13 +79,13 @@ def _walk(marked: Marked) -> tuple[Any, Any, Any]:
     return -scores, np.bincount(places).cumsum(), np.bincount(places, [not right for _, right in kept]).cumsum()
 
 
-def _is_certified(passed: Any, wrong: Any, risk: float) -> Any:
-    needed = np.append(_boundary(int(passed.max(initial=0)), risk), np.inf)
+def _is_certified(passed: Any, wrong: Any, risk: float, confidence: float = CONFIDENCE) -> Any:
+    needed = np.append(_boundary(int(passed.max(initial=0)), risk, confidence), np.inf)
     return passed >= needed[np.minimum(wrong, len(needed) - 1).astype(int)]
 
 
 @lru_cache(256)
-def _boundary(texts: int, risk: float) -> Any:
+def _boundary(texts: int, risk: float, confidence: float) -> Any:
     """Returns how many of `texts` must pass if 0, 1, 2... of those are wrong.
 
     Each point is an exact binomial test. They share one level, the highest at which all together keep the confidence.
@@ -102,7 +102,7 @@ def _boundary(texts: int, risk: float) -> Any:
         first = binom.pmf(wrong := np.arange(len(needed)), needed, risk)  # The chance to touch each point first.
         for at in wrong:
             first[at + 1 :] -= first[at] * binom.pmf(wrong[at + 1 :] - at, needed[at + 1 :] - needed[at], risk)
-        return bool(first.sum() > 1 - CONFIDENCE)
+        return bool(first.sum() > 1 - confidence)
 
-    levels = np.geomspace(1e-4, 1 - CONFIDENCE, 512)
+    levels = np.geomspace(1e-4, 1 - confidence, 512)
     return at_level(levels[bisect_left(levels, True, lo=1, key=is_too_lax) - 1])

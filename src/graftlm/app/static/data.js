@@ -1,180 +1,108 @@
-// Step 1: bring a sheet, see its rows, choose what to write and from what, and see what training would make of it.
+// Step 1: bring a sheet, see its rows and correct them, and say what to write.
 import { get, post } from "./api.js";
-import { Alert, Cell, Progress, Tick, byId, counted, duration, entry, go, html, isRunning, number, submitting, useAction, useApp, useEffect, useKept, useRef, useState } from "./ui.js";
+import { Cells, useCells } from "./cells.js";
+import { Instruction } from "./try.js";
+import { Alert, Cell, Named, byId, counted, entry, html, number, useAction, useApp, useEffect, useKept, useState } from "./ui.js";
 import { Upload } from "./upload.js";
 
 const PAGE_ROWS = 10;
-const PAUSE_MS = 500;
-const KINDS = { text: "text", label: "category", number: "number", date: "date", image: "picture", audio: "sound", video: "video", vector: "vector", series: "series" };
+
+function Correction({ sheet, number }) {
+  const cells = useCells(sheet, number);
+  return cells.draft && html`<article><h3>Row ${number}</h3><${Cells} cells=${cells} /></article>`;
+}
 
 function Rows({ sheet }) {
+  const { state, drafts } = useApp();
   const [start, setStart] = useState(0);
   const [page, setPage] = useState({ rows: [] });
-  useEffect(() => void get(`sheets/${sheet.id}/rows`, { start }).then(setPage, (error) => setPage({ rows: [], error })), [start]);
+  useEffect(() => {
+    let isCurrent = true;
+    get(`sheets/${sheet.id}/rows`, { start }).catch((error) => ({ rows: [], error })).then((found) => isCurrent && setPage(found));
+    return () => (isCurrent = false);
+  }, [start, state.version]);
+  const open = Object.entries(drafts.all).filter(([name, draft]) => name.startsWith("cells") && draft.sheet === sheet.id);
+  function correct(number, seen) {
+    const name = `cells ${sheet.id} ${number}`;
+    drafts.set(name, entry(drafts.all, name) ?? { sheet: sheet.id, number, seen, texts: {} });
+  }
   return html`
     <div class="wide sheet" tabindex="0" role="region" aria-label="The sheet's rows"><table>
       <thead><tr><th scope="col">Row</th>${sheet.columns.map((name) => html`<th scope="col" dir="auto">${name}</th>`)}</tr></thead>
       <tbody>${page.rows.map(({ number, cells }) => html`
-        <tr key=${number}><th scope="row">${number}</th>${sheet.columns.map((name) => {
-          const cell = entry(cells, name) ?? "";
-          return html`<td dir="auto"><div title=${cell.length > 60 ? cell : undefined}><${Cell} name=${name} cell=${cell} /></div></td>`;
-        })}</tr>`)}
+        <tr key=${number}>
+          <th scope="row">${number} <button class="small" aria-label="Correct row ${number}" onClick=${() => correct(number, cells)}>Correct</button></th>
+          ${sheet.columns.map((name) => {
+            const cell = entry(cells, name) ?? "";
+            return html`<td dir="auto"><div title=${cell.length > 60 ? cell : undefined}><${Cell} name=${name} cell=${cell} /></div></td>`;
+          })}
+        </tr>`)}
       </tbody>
     </table></div>
     <${Alert} error=${page.error} />
     <div class="actions">
-      <button disabled=${!start} onClick=${() => setStart(start - PAGE_ROWS)}>Earlier</button>
-      <button disabled=${start + PAGE_ROWS >= sheet.length} onClick=${() => setStart(start + PAGE_ROWS)}>Later</button>
+      <button class="paging" disabled=${!start} onClick=${() => setStart(start - PAGE_ROWS)}>Earlier</button>
+      <button class="paging" disabled=${start + PAGE_ROWS >= sheet.length} onClick=${() => setStart(start + PAGE_ROWS)}>Later</button>
       <span class="hint">Rows ${number(start + 1)} to ${number(Math.min(start + PAGE_ROWS, sheet.length))} of ${number(sheet.length)}</span>
-    </div>`;
-}
-
-// `choice.inputs` is null until the user changes what graftlm proposes. It then holds each input's kind, or "" to have it guessed.
-function Inputs({ sheet, choice, found, onChange }) {
-  const inputs = new Map(choice.inputs ?? Object.keys(found.inputs).map((name) => [name, ""]));
-  const all = [...sheet.columns, ...Object.keys(found.inputs), ...Object.keys(found.left_out), ...inputs.keys()];
-  const names = [...new Set(all)].filter((name) => !choice.targets.includes(name));
-  function change(name, kind) {
-    kind === null ? inputs.delete(name) : inputs.set(name, kind);
-    onChange([...inputs]);
-  }
-  const line = (name) => html`
-    <li key=${name}>
-      <${Tick} checked=${inputs.has(name)} onChange=${(on) => change(name, on ? "" : null)}>
-        <span dir="auto">${name}</span> ${!inputs.has(name) && entry(found.left_out, name) && html`<small>Left out: ${found.left_out[name]}</small>`}
-      <//>
-      ${inputs.has(name) && html`
-        <select aria-label="What ${name} holds" value=${inputs.get(name) || entry(found.inputs, name)?.kind || ""} onChange=${(event) => change(name, event.target.value)}>
-          <option value="">let graftlm decide</option>
-          ${Object.entries(KINDS).map(([kind, label]) => html`<option value=${kind}>${label}</option>`)}
-        </select>`}
-    </li>`;
-  const others = names.length > 12 ? names.filter((name) => !inputs.has(name) && !entry(found.inputs, name)) : [];
-  return html`
-    <fieldset>
-      <legend>From which columns?</legend>
-      <ul class="columns">${names.filter((name) => !others.includes(name)).map(line)}</ul>
-      ${others.length > 0 && html`<details><summary>${counted(others.length, "column")} left out</summary><ul class="columns">${others.map(line)}</ul></details>`}
-    </fieldset>`;
-}
-
-const Findings = ({ found }) => html`
-  <ul class="findings">${found.findings.map(({ text, warns, examples }) => html`
-    <li class=${warns ? "warning" : ""}>${text}${examples.length > 0 && html`<ul class="hint">${examples.map((example) => html`<li>${example}</li>`)}</ul>`}</li>`)}
-  </ul>
-  ${found.notes.length > 0 && html`<details open=${found.notes.length <= 2}><summary>How the sheet was read</summary><ul class="hint">${found.notes.map((note) => html`<li>${note}</li>`)}</ul></details>`}`;
-
-// A new tab goes on with the choice that was last looked at.
-function firstChoice(sheet, last) {
-  if (last?.sheet !== sheet.id) return { targets: [sheet.likely_target], inputs: null, strip_html: true };
-  const withKind = (word) => word.match(`^([^]*):(${Object.keys(KINDS).join("|")})$`)?.slice(1) ?? [word, ""];
-  return { targets: last.targets, inputs: last.inputs?.map(withKind) ?? null, strip_html: last.strip_html };
-}
-
-function Choice({ sheet }) {
-  const { state } = useApp();
-  const [choice, setChoice] = useKept(`choice ${sheet.id}`, firstChoice(sheet, state.jobs.inspect?.request));
-  const [minutes, setMinutes] = useKept("minutes", "");
-  const [inspecting, training] = [useAction(), useAction()];
-  const request = { sheet: sheet.id, targets: choice.targets, strip_html: choice.strip_html };
-  request.inputs = choice.inputs && choice.inputs.map(([name, kind]) => (kind ? `${name}:${kind}` : name));
-  const job = state.jobs.inspect;
-  const isOf = (keys) => job && keys.every((key) => JSON.stringify(job.request[key]) === JSON.stringify(request[key]));
-  const isCurrent = isOf(Object.keys(request));
-  const missing = !choice.targets.length ? "Tick the column to write." : choice.inputs?.length === 0 && "Tick at least one column to write from.";
-  // The last findings stay in view while newer ones are made.
-  const last = useRef(null);
-  if (job?.result && isOf(["sheet"])) last.current = job.result;
-  const found = last.current ?? (job?.status === "failed" && isCurrent && { inputs: {}, left_out: {} });
-  useEffect(() => {
-    if (isCurrent || missing) return;
-    const timer = setTimeout(() => inspecting.run(() => post("inspect", request)), PAUSE_MS);
-    return () => clearTimeout(timer);
-  }, [JSON.stringify(request)]);
-
-  function setTarget(name, on) {
-    setChoice({ ...choice, inputs: null, targets: on ? [...choice.targets, name] : choice.targets.filter((other) => other !== name) });
-  }
-  const train = () => training.run(async () => {
-    if (minutes.trim() && !/^\d+$/.test(minutes.trim())) throw new Error("Type the time limit as whole minutes, such as 10, or leave it empty.");
-    await post("train", { ...request, minutes: Number(minutes) || null });
-    go("train");
-  });
-  const isDone = isCurrent && job.status === "done";
-  return html`
-    <div class="sides">
-      <section class="card" aria-labelledby="choice">
-        <h2 id="choice">What should be written?</h2>
-        <fieldset>
-          <legend class="unseen">Columns to write</legend>
-          <div class="chips scrolls">${[...new Set([sheet.likely_target, ...sheet.columns])].map((name) => html`
-            <${Tick} checked=${choice.targets.includes(name)} onChange=${(on) => setTarget(name, on)}>${name}<//>`)}
-          </div>
-          <${Tick} checked=${choice.strip_html} onChange=${(on) => setChoice({ ...choice, strip_html: on })}>Write plain text, even if the sheet's texts hold HTML<//>
-        </fieldset>
-        ${found && html`<${Inputs} sheet=${sheet} choice=${choice} found=${found} onChange=${(inputs) => setChoice({ ...choice, inputs })} />`}
-      </section>
-      <section class="card" aria-labelledby="findings">
-        <h2 id="findings">What graftlm found</h2>
-        <div aria-live="polite">
-          ${missing ? html`<p class="warning">${missing}</p>`
-            : isDone ? html`<${Findings} found=${job.result} />`
-            : isCurrent && job.status === "failed" ? html`<${Alert} error=${job.error} />` : null}
-        </div>
-        ${!missing && (isCurrent ? isRunning(job) : !inspecting.error) && html`<${Progress} job=${isCurrent ? job : { progress: {} }} title="Looking at the rows…" />`}
-        <${Alert} error=${inspecting.error} />
-        ${!missing && !isDone && !isRunning(job) && html`<button onClick=${() => inspecting.run(() => post("inspect", request))}>Look again</button>`}
-        ${!missing && !(isCurrent && job.status === "failed") && last.current?.usable_rows > 0 && html`
-          <form onSubmit=${submitting(train)}>
-            ${isDone && job.result.seconds !== null && html`<p class="lead">Training will take ${duration(job.result.seconds)}.</p>`}
-            <label>Stop it after this many minutes <small>(optional)</small>
-              <input class="short" inputmode="numeric" value=${minutes} onInput=${(event) => setMinutes(event.target.value)} />
-            </label>
-            <${Alert} error=${training.error} />
-            <button class="main" disabled=${training.busy}>Train a model</button>
-          </form>`}
-      </section>
-    </div>`;
+    </div>
+    ${open.map(([name, draft]) => html`<${Correction} key=${name} sheet=${sheet.id} number=${draft.number} />`)}`;
 }
 
 function Sheet({ sheet }) {
   const { state } = useApp();
   const [wantsNew, setWantsNew] = useKept(`new model ${sheet.id}`, false);
   const model = byId(state.models, state.model);
+  const fails = state.jobs.prepare?.status === "failed";
   return html`
     <section class="card" aria-labelledby="sheet">
       <h2 id="sheet"><span dir="auto">${sheet.name}</span> <small class="hint">${counted(sheet.length, "row")}, ${counted(sheet.columns.length, "column")}</small></h2>
-      ${sheet.notes.map((note) => html`<p class="notice">${note}</p>`)}
+      ${[...sheet.notes, ...(state.review?.notes ?? [])].map((note) => html`<p class="notice">${note}</p>`)}
       <${Rows} sheet=${sheet} />
     </section>
-    ${model && html`
+    ${model && !fails && html`
       <div class="card">
-        <p><b>${model.name}</b> writes ${model.about.targets.join(", ")} from ${model.about.inputs.join(", ")}.</p>
+        <p><b dir="auto">${model.name}</b> writes ${model.about.targets.join(", ")} from ${model.about.inputs.join(", ")}.</p>
         <div class="actions">
           <a class="button main" href="#review">Write and review this sheet</a>
-          ${!wantsNew && html`<button onClick=${() => setWantsNew(true)}>Train a new model on it</button>`}
+          ${!wantsNew && html`<button onClick=${() => setWantsNew(true)}>Write something else</button>`}
         </div>
       </div>`}
-    ${(!model || wantsNew) && html`<${Choice} sheet=${sheet} />`}
-    ${!model && html`<p class="hint">Do you have a model already? <a href="#train">Open it</a>.</p>`}`;
+    ${(!model || fails || wantsNew) && html`
+      <${Instruction} sheet=${sheet}>
+        <span class="hint">Or <a href="#train">train a model</a> on the sheet's texts, or <a href="#models">open one</a>.</span>
+      <//>`}`;
+}
+
+function Sheets() {
+  const { state } = useApp();
+  const action = useAction();
+  return html`
+    <section class="card" aria-labelledby="sheets">
+      <h2 id="sheets">Your sheets</h2>
+      <ul class="named">${state.sheets.toReversed().map(({ id, name, length, approved }) => html`
+        <${Named} key=${id} name=${name} route="sheets/${id}" badge=${id === state.sheet && "Open"} about="Sheet ${id}, with ${counted(length, "row")} and ${counted(approved, "approved text")}."
+          warning="This deletes the app's copy of the sheet, its corrected cells and its review, with ${counted(approved, "approved text")}. It cannot be undone, so download what you need first.">
+          ${id !== state.sheet && html`<button aria-label="Open ${name}" onClick=${() => action.run(() => post(`sheets/${id}/use`))}>Open</button>`}
+        <//>`)}
+      </ul>
+      <${Alert} error=${action.error} />
+    </section>`;
 }
 
 export function Data() {
   const { state } = useApp();
   const [isAdding, setAdding] = useState(false);
-  const action = useAction();
   const sheet = byId(state.sheets, state.sheet);
   return html`
     <div class="heading">
       <h1 tabindex="-1">${sheet ? "Your data" : "From a sheet to approved texts"}</h1>
-      ${state.sheets.length > 1 && html`
-        <select aria-label="Open sheet" value=${state.sheet} onChange=${(event) => action.run(() => post(`sheets/${event.target.value}/use`))}>
-          ${state.sheets.map(({ id, name }) => html`<option value=${id}>${id}. ${name}</option>`)}
-        </select>`}
-      ${sheet && html`<button aria-expanded=${isAdding} onClick=${() => setAdding(!isAdding)}>Bring another sheet</button>`}
+      ${sheet && html`<button aria-expanded=${isAdding} onClick=${() => setAdding(!isAdding)}>Bring another sheet, or a newer copy</button>`}
     </div>
-    ${!sheet && html`<p>Bring a sheet in which some rows have a text already. graftlm learns from those, writes the others, and shows you which need a look.</p>`}
-    <${Alert} error=${action.error} />
-    ${(!sheet || isAdding) && html`<div class="card"><${Upload} onLoaded=${() => setAdding(false)} /></div>`}
-    ${sheet && html`<${Sheet} key=${sheet.id} sheet=${sheet} />`}`;
+    ${!sheet && html`<p>Bring a sheet, and say what to write for each row. graftlm writes it, and shows you which texts need a look.</p>`}
+    ${(!sheet || isAdding) && html`
+      <div class="card">
+        ${sheet && html`<p>A newer copy of a sheet keeps the texts and approvals of the rows that did not change, and marks those that did.</p>`}
+        <${Upload} onLoaded=${() => setAdding(false)} />
+      </div>`}
+    ${sheet && html`<${Sheet} key=${sheet.id} sheet=${sheet} /><${Sheets} />`}`;
 }

@@ -4,7 +4,7 @@ import { Alert, Tick, Unready, byId, counted, html, number, submitting, useActio
 
 function Form() {
   const { state } = useApp();
-  const { id, counts, fields } = state.review;
+  const { id, counts, fields, breaking } = state.review;
   const [options, setOptions] = useKept("download", { unapproved: false, new_column: false });
   const [made, setMade] = useState(null);
   const action = useAction();
@@ -23,9 +23,10 @@ function Form() {
       <div class="sides counts">
         <p><span class="figure">${number(counts.approved)}</span> approved</p>
         <p><span class="figure">${number(open)}</span> not approved yet</p>
-        <p><span class="figure">${number(counts.empty + counts.waiting)}</span> without a text</p>
+        <p><span class="figure">${number(counts.failed + counts.empty + counts.waiting)}</span> still to be written</p>
       </div>
-      <p>You get <b dir="auto">${byId(state.sheets, state.sheet).name}</b> in its own format. Only the cells that get a text change.</p>
+      ${breaking > 0 && html`<p class="warning">${counted(breaking, "approved text breaks", "approved texts break")} one of your rules. Under <a href="#review">Review</a>, choose the problem “Breaks a rule”.</p>`}
+      <p>You get <b dir="auto">${byId(state.sheets, state.sheet).name}</b> in its own format. Only the cells that get a text change, and those that you corrected.</p>
       <fieldset>
         <legend>Which texts?</legend>
         ${option("unapproved", false, "Only the approved ones")}
@@ -33,7 +34,7 @@ function Form() {
       </fieldset>
       <fieldset>
         <legend>Where?</legend>
-        ${option("new_column", false, `In ${names}, in place of any text that those rows had`)}
+        ${option("new_column", false, `In ${names}. Only an approved text takes the place of one that the sheet has.`)}
         ${option("new_column", true, "In a new column at the end")}
       </fieldset>
       <${Alert} error=${action.error} />

@@ -1,13 +1,71 @@
 // The frame of the app: the steps at the top, the state that it polls, and notices.
 import { get, post, unlock } from "./api.js";
 import { Review } from "./review.js";
-import { Alert, AppContext, entry, html, isRunning, submitting, useAction, useEffect, useLayoutEffect, useRef, useState } from "./ui.js";
+import { Alert, AppContext, entry, go, html, isRunning, remembered, submitting, useAction, useApp, useEffect, useLayoutEffect, useRef, useState } from "./ui.js";
 
-const SCREENS = { data: "Data", train: "Train", review: "Review", learn: "Learn", download: "Download" };
+const SCREENS = { data: "Data", try: "Try", review: "Review", train: "Train", download: "Download", models: "Models" };
 const LATER_MS = 1000;
 const BUSY_MS = 400;
 const IDLE_MS = 1500;
 const NOTICE_MS = 5000;
+
+// The second half of a double click, or a key that is held, would press whatever button has come there meanwhile.
+function ignoreRepeats() {
+  const ignore = (event) => (event.preventDefault(), event.stopPropagation());
+  addEventListener("click", (event) => event.detail > 1 && event.target.closest("button:not(.paging)") && ignore(event), true);
+  addEventListener("keydown", (event) => event.repeat && ["Enter", " "].includes(event.key) && event.target.closest("button") && ignore(event), true);
+}
+
+// When the element with the focus goes or is disabled, the focus stays in the part of the page that held it.
+function keepFocus() {
+  let trail = [];
+  addEventListener("focusin", (event) => (trail = event.composedPath().filter((each) => each instanceof Element)));
+  new MutationObserver(() => {
+    const [last, ...around] = trail;
+    if (!last || (last.isConnected && !last.disabled) || ![document.body, last].includes(document.activeElement)) return;
+    const home = around.find((each) => each.isConnected && each.matches("article, .card")) ?? document.querySelector("h1");
+    if (home && !home.hasAttribute("tabindex")) home.tabIndex = -1;
+    home?.focus({ preventScroll: true });
+  }).observe(document.body, { subtree: true, childList: true, attributeFilter: ["disabled"] });
+}
+
+// The edits that are not saved yet, by name. Each has its `sheet`, its row's `number` and its `texts`.
+function useDrafts(token) {
+  const [local, key] = [remembered("localStorage"), `drafts ${token}`];
+  const [, redraw] = useState();
+  const live = useRef({ shown: new Set() }).current;
+  if (live.key !== key) Object.assign(live, { key, all: local.get(key) ?? {} });
+  useEffect(() => addEventListener("storage", (event) => event.key === live.key && redraw((live.all = local.get(live.key) ?? {}))), []);
+  function set(name, draft) {
+    const { [name]: _, ...others } = live.all;
+    redraw((live.all = draft ? { ...others, [name]: draft } : others));
+    local.set(key, Object.keys(live.all).length ? live.all : null);
+  }
+  function showing(name) {
+    redraw([live.shown.add(name)]);
+    return () => redraw([live.shown.delete(name)]);
+  }
+  return { all: live.all, set, showing, hidden: Object.entries(live.all).filter(([name]) => !live.shown.has(name)) };
+}
+
+function Unsaved({ name, draft }) {
+  const { state, drafts, setSought } = useApp();
+  const action = useAction();
+  const show = () => action.run(async () => {
+    if (state.sheet !== draft.sheet) await post(`sheets/${draft.sheet}/use`);
+    setSought(name.startsWith("cells") ? null : draft.number);
+    go(name.startsWith("cells") ? "data" : "review");
+  });
+  return html`
+    <div class="warning" role="status">
+      Your edit of row ${draft.number} is not saved yet.
+      <details><summary>What you typed</summary>${Object.values(draft.texts).map((text) => html`<p class="text" dir="auto">${text}</p>`)}</details>
+      <div class="actions">
+        ${state.sheets.some(({ id }) => id === draft.sheet) && html`<button onClick=${show}>Show the edit</button>`}
+        <button onClick=${() => drafts.set(name, null)}>Discard it</button>
+      </div>
+    </div>`;
+}
 
 function isBusy(state) {
   const counts = state?.review?.counts;
@@ -57,12 +115,15 @@ function Troubles({ state, error }) {
           The part that writes has stopped, as when memory runs out. Your work is saved. Close other programs, and then:
           <div class="actions"><button onClick=${() => action.run(() => post("worker/restart"))}>Start it again</button></div>
         </div>`}
+      ${state?.services.judge?.connected === false && html`
+        <p class="warning" role="alert">Writing and checking wait for your judge, whose key the app does not keep. <a href="#models">Connect it again, or remove it</a>.</p>`}
       <${Alert} error=${action.error} />
     </div>`;
 }
 
 function firstScreen(state) {
-  if (isRunning(state.jobs.train)) return "train";
+  if (isRunning(state.jobs.instruct)) return "try";
+  if (isRunning(state.jobs.train) || (state.jobs.train?.status === "failed" && !state.model)) return "train";
   return state.sheet && state.model ? "review" : "data";
 }
 
@@ -82,6 +143,8 @@ function App() {
   const { state, error, refresh } = usePolledState();
   const [hash, setHash] = useState(location.hash.slice(1));
   const [notice, setNotice] = useState(null);
+  const [sought, setSought] = useState(null); // The number of a row that the review is to show.
+  const drafts = useDrafts(state?.token);
   const first = useRef(null);
   if (state) first.current ??= firstScreen(state);
   const screen = entry(SCREENS, hash) ? hash : first.current;
@@ -100,19 +163,25 @@ function App() {
   }, [notice]);
   const isLocked = error?.status === 401;
   return html`
-    <${AppContext.Provider} value=${{ state, refresh, say: (text) => setNotice({ text }) }}>
+    <${AppContext.Provider} value=${{ state, refresh, drafts, sought, setSought, say: (text) => setNotice({ text }) }}>
       <header class="top">
         <span class="brand">graftlm</span>
         ${state && !isLocked && html`
           <nav aria-label="Steps">${Object.entries(SCREENS).map(([name, label], index) => html`
-            <a href="#${name}" aria-current=${name === screen ? "step" : undefined}><span aria-hidden="true">${index + 1}</span>${label}</a>`)}
+            <a href="#${name}" aria-current=${name === screen ? "step" : undefined}><span aria-hidden="true">${name === "models" ? "…" : index + 1}</span>${label}</a>`)}
           </nav>`}
       </header>
       <main>
-        ${isLocked ? html`<${Unlock} />` : html`<${Troubles} state=${state} error=${error} />${state && html`<${Screen} key=${state.workspace} />`}`}
+        ${isLocked ? html`<${Unlock} />` : html`
+          <${Troubles} state=${state} error=${error} />
+          ${state && Screen && html`
+            <div>${drafts.hidden.map(([name, draft]) => html`<${Unsaved} key=${name} name=${name} draft=${draft} />`)}</div>
+            <${Screen} key=${state.token} />`}`}
       </main>
       <div class="said" role="status">${notice && html`<span>${notice.text}</span>`}</div>
     <//>`;
 }
 
+ignoreRepeats();
+keepFocus();
 preact.render(html`<${App} />`, document.getElementById("app"));

@@ -1,15 +1,13 @@
 // Step 3: write a whole sheet, and review it.
 import { get, post } from "./api.js";
-import { Row } from "./row.js";
+import { List, SHORTCUTS } from "./list.js";
 import { Rules } from "./rules.js";
-import { Alert, Key, PROBLEMS, Unready, byId, counted, html, isRunning, number, percent, useAction, useApp, useEffect, useKept, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
+import { Sample, Trust } from "./trust.js";
+import { Alert, Key, PROBLEMS, Unready, byId, counted, html, isRunning, number, useAction, useApp, useKept, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
 
 const PAGE_ROWS = 25;
-const FIRST_ROWS = 6; // These fill a screen, so they are painted before the others are laid out.
 const MOST_SEEN = 5000; // An address has room for no more ids.
-const FILTERS = { All: [], "Needs a look": ["look"], Passed: ["pass"], Approved: ["approved"], "No text yet": ["empty", "waiting"], "Own text": ["kept"] };
-const SHORTCUTS = [["J, K", "Next row, previous row"], ["A", "Approve, and go to the next"], ["E", "Edit; then Ctrl+Enter saves and approves"], ["W", "Write again"],
-  ["C", "Other candidates; then 1, 2 or 3 takes one"], ["O", "Reopen an approved row"], ["U", "Undo"], ["/", "Search"]];
+const FILTERS = { All: [], "Needs a look": ["failed", "look", "flagged"], Passed: ["pass"], Approved: ["approved"], "No text yet": ["empty", "waiting"], "Own text": ["flagged", "kept"] };
 
 // The page of rows. Until the user takes up a row, it follows the server's order. From then on it is held: its rows change
 // in place and new ones join at the end, so that nothing moves under the user's hand. The next page is the first of the
@@ -67,45 +65,47 @@ function usePage(filter) {
 }
 
 function Summary({ counts }) {
-  const total = Object.values(counts).reduce((sum, count) => sum + count, 0) - counts.kept;
-  const written = total - counts.waiting - counts.empty;
+  const total = Object.values(counts).reduce((sum, count) => sum + count, 0) - counts.kept - counts.flagged;
+  const written = total - counts.waiting - counts.empty - counts.failed;
   return total > 0 && html`
     <div class="meter" aria-hidden="true">${["approved", "pass", "look"].map((name) => html`<span class=${name} style=${{ width: `${(100 * counts[name]) / total}%` }} />`)}</div>
     <p class="hint">${number(written)} of ${counted(total, "text")} written, and ${number(counts.approved)} approved.
-      ${counts.waiting > 0 && " The others are on their way, and you can start now."}${counts.checking > 0 && ` Checking ${number(counts.checking)}…`}</p>`;
+      ${counts.failed > 0 && ` ${counted(counts.failed, "row")} got no text.`}
+      ${counts.waiting > 0 && ` ${counted(counts.waiting, "is", "are")} on the way, and you can start now.`}${counts.checking > 0 && ` Checking ${number(counts.checking)}…`}</p>`;
 }
 
-function Toolbar({ onSweep, undo, action, showsRules, setShowsRules }) {
+function Toolbar({ onSweep, onRead, undo, action, showsRules, setShowsRules }) {
   const { state, say } = useApp();
-  const { id, counts, rules, trust } = state.review;
+  const { id, counts, rules, trust, notes, newer } = state.review;
   const sweep = (route, body, message) => action.run(async () => {
-    say(message((await post(`reviews/${id}/${route}`, body)).count));
+    say(message((await post(`reviews/${id}/${route}`, body))?.count));
     onSweep();
   });
   const write = (scope) => sweep("write", { scope }, (count) => (count ? `Writing ${counted(count, "row")}.` : "There is no such row. Texts that you edited or approved are left alone."));
   const waitsForTraining = state.jobs.prepare?.status === "waiting" && [state.jobs.train, state.jobs.learn].some(isRunning);
   const ruleCount = Object.values(rules).flatMap(Object.values).flat().length;
-  const rewrites = [["look", counts.look, "those that need a look"], ["unapproved", counts.look + counts.pass, "all that are not approved"], ["kept", counts.kept, "those with the sheet's own text"]];
+  const rewrites = [["look", counts.failed + counts.look + counts.flagged, "those that need a look"], ["unapproved", counts.look + counts.pass, "all that are not approved"],
+    ["kept", counts.kept + counts.flagged, "those with the sheet's own text"]];
   return html`
     <div class="card">
       <${Summary} counts=${counts} />
+      ${newer && html`<p class="warning">There is a newer copy of this sheet, which does not get what you do here. Open it under <a href="#data">Data</a>.</p>`}
+      ${notes.map((note) => html`<p class="hint">${note}</p>`)}
       ${counts.kept > 0 && Object.values(counts).filter(Boolean).length === 1 && html`
         <p>Every row has a text already. <a href="#data">Bring a sheet with new rows</a>, or have these written anew. The sheet's texts stay until you approve new ones.</p>`}
-      ${isRunning(state.jobs.prepare) && html`<p class="hint" role="status">${waitsForTraining ? "Writing and checking wait until training has ended." : "The model is being loaded."} You can review meanwhile.</p>`}
+      ${isRunning(state.jobs.prepare) && html`<p class="hint" role="status">${waitsForTraining ? "Writing and checking wait until training has ended." : "The model and the sheet are being read."} You can review meanwhile.</p>`}
       ${state.jobs.prepare?.result?.warnings.map((warning) => html`<p class="warning">${warning}</p>`)}
       <${Alert} error=${state.jobs.prepare?.error} />
       <div class="actions">
         ${counts.waiting > 0 ? html`<button key="write" onClick=${() => sweep("stop", {}, () => "Stopped writing. The texts so far are saved.")}>Stop writing</button>`
           : counts.empty > 0 && html`<button key="write" class="main" onClick=${() => write("empty")}>Write ${counted(counts.empty, "text")}</button>`}
-        <button class=${counts.pass && !counts.empty ? "main" : ""} disabled=${!counts.pass}
-          onClick=${() => sweep("approve-passed", {}, (count) => `${counted(count, "text is", "texts are")} approved and saved.`)}>Approve all ${counts.pass ? number(counts.pass) : ""} that pass</button>
+        <button class=${trust.approvable && !counts.empty && (trust.threshold || !trust.next) ? "main" : ""} disabled=${!trust.approvable}
+          onClick=${() => sweep("approve-passed", { threshold: trust.threshold }, (count) => `${counted(count, "text is", "texts are")} approved and saved.`)}
+          >Approve all ${trust.approvable ? number(trust.approvable) : ""} that pass</button>
         <button aria-expanded=${showsRules} onClick=${() => setShowsRules(!showsRules)}>Rules${ruleCount > 0 && ` (${ruleCount})`}</button>
         <button disabled=${!state.review.undo} title=${state.review.undo && `Undo ${state.review.undo}`} onClick=${undo}>Undo<${Key}>U<//></button>
       </div>
-      ${state.review.pass_means.map((meaning) => html`<p class="hint">${meaning}</p>`)}
-      ${trust.passed > 0 && html`
-        <p class="hint">${trust.read ? `By your sample, ${percent(trust.interval[0])} to ${percent(trust.interval[1])} of the passes are right. ` : "A pass is no proof. "}
-          <a href="#learn">${trust.read ? "Read more of them" : "See how far you can trust one"}</a>.</p>`}
+      <${Trust} onRead=${onRead} />
       <div class="extras">
         ${rewrites.some(([, count]) => count) && html`
           <details><summary>Write many again</summary>
@@ -134,72 +134,42 @@ function Filters({ filter, setFilter }) {
     </div>`;
 }
 
-function Sheet() {
-  const { state, say } = useApp();
+function Rows({ action, undo, onRead }) {
+  const { state, sought, setSought } = useApp();
   const { id } = state.review;
   const [filter, keepFilter] = useKept(`filter ${id}`, { show: "All", search: "", kind: "" });
   const [showsRules, setShowsRules] = useKept(`shows rules ${id}`, false);
-  const [currentId, setCurrentId] = useState(null);
-  const landing = useRef(null); // The end of the next page that gets the focus.
-  const action = useAction();
   const page = usePage(filter);
-  const rows = page.rows ?? [];
-  const [isPainted, setPainted] = useState(false);
-  useEffect(() => setPainted(page.rows !== null), [page.rows === null]);
-  const current = byId(rows, currentId) ?? rows[0];
-
-  function focusOn(row) {
-    const element = row && document.getElementById(`row-${row.id}`);
-    element?.focus({ preventScroll: true });
-    element?.scrollIntoView({ block: "nearest" });
-  }
   function setFilter(changes) {
     keepFilter({ ...filter, ...changes });
     if (Object.keys(changes).every((key) => changes[key] === filter[key])) page.release();
   }
-  function turn(step) {
-    if (step > 0 ? !page.more : !page.hasEarlier) return;
-    landing.current = step > 0 ? 0 : -1;
-    step > 0 ? page.next() : page.previous();
-  }
   useLayoutEffect(() => {
-    if (landing.current !== null) focusOn(rows.at(landing.current));
-    landing.current = null;
-  }, [page.turn]);
-  function move(step, from = current) {
-    const row = rows[rows.findIndex((each) => each.id === from?.id) + step];
-    row ? focusOn(row) : turn(step);
-  }
-  const undo = () => action.run(async () => {
-    const { message, row } = await post(`reviews/${id}/undo`);
-    say(message);
-    focusOn(byId(rows, row));
-  });
-  // The first key only shows which row the keys will act on.
-  const inRow = (act) => (event) => (event.target.closest(".row") ? act(event) : focusOn(current));
-  const press = inRow((event) => event.target.closest(".row").querySelector(`[data-key="${event.key}"]`)?.click());
-  const step = (by) => inRow((event) => move(by, rows.find((row) => event.target.closest(".row").id === `row-${row.id}`)));
-  useKeys({ j: step(1), k: step(-1), u: undo, "/": () => document.getElementById("search").focus(), ...Object.fromEntries([..."aewco123"].map((key) => [key, press])) });
-  function takeUp(event) {
-    const element = event.target.closest(".row");
-    if (!element) return;
-    page.hold();
-    setCurrentId(Number(element.id.slice("row-".length)));
-  }
+    if (sought) setFilter({ show: "All", kind: "", search: `#${sought}` });
+    setSought(null);
+  }, [sought]);
+  useKeys({ "/": () => document.getElementById("search").focus() });
   return html`
-    <${Toolbar} action=${action} undo=${undo} onSweep=${() => setFilter({})} showsRules=${showsRules} setShowsRules=${setShowsRules} />
+    <${Toolbar} action=${action} undo=${undo} onRead=${onRead} onSweep=${() => setFilter({})} showsRules=${showsRules} setShowsRules=${setShowsRules} />
     ${showsRules && html`<${Rules} onClose=${() => setShowsRules(false)} />`}
     <${Filters} filter=${filter} setFilter=${setFilter} />
     ${page.error?.status > 0 && html`<${Alert} error=${page.error} />`}
-    <p class="hint" id="found" role=${filter.search ? "status" : undefined}>${page.rows && (page.total || rows.length ? counted(page.total, "row") : "No row fits. Choose another filter, or clear the search.")}</p>
-    <div onFocusIn=${takeUp} onPointerDown=${takeUp}>${(isPainted ? rows : rows.slice(0, FIRST_ROWS)).map((row) => html`
-      <${Row} key=${row.id} row=${row} isCurrent=${row === current} onChange=${page.replace} onDone=${() => move(1, row)} />`)}
-    </div>
-    ${(page.more || page.hasEarlier) && html`
-      <div class="actions">
-        <button disabled=${!page.hasEarlier} onClick=${() => turn(-1)}>Previous rows</button>
-        <button disabled=${!page.more} onClick=${() => turn(1)}>Next rows</button>
-      </div>`}`;
+    <p class="hint" id="found" role=${filter.search ? "status" : undefined}>${page.rows && (page.total || page.rows.length
+      ? `${counted(page.total, "row")}${page.total > 1 ? ", the riskiest first" : ""}` : "No row fits. Choose another filter, or clear the search.")}</p>
+    <${List} page=${page} undo=${undo} />`;
+}
+
+function Sheet() {
+  const { state, say } = useApp();
+  const { id } = state.review;
+  const [isReading, setReading] = useKept(`reading ${id}`, false);
+  const action = useAction();
+  const undo = () => action.run(async () => {
+    const { message, row } = await post(`reviews/${id}/undo`);
+    say(message);
+    document.getElementById(`row-${row}`)?.focus();
+  });
+  return isReading ? html`<${Sample} onClose=${() => setReading(null)} />` : html`<${Rows} action=${action} undo=${undo} onRead=${() => setReading(true)} />`;
 }
 
 export function Review() {

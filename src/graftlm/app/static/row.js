@@ -1,9 +1,11 @@
 // One row of the review: its inputs beside its text, and all that can be done with it.
 import { post } from "./api.js";
-import { Alert, Inputs, Key, Problems, Texts, entry, html, number, submitting, useAction, useApp, useKept, useLayoutEffect, useRef } from "./ui.js";
+import { Cells, useCells } from "./cells.js";
+import { Alert, Inputs, Key, Problems, Texts, closest, entry, html, number, submitting, useAction, useApp, useDraft, useKept, useLayoutEffect, useRef, useSeen } from "./ui.js";
 
 export const STATES = {
-  look: "Needs a look", checking: "Being checked", pass: "Passed", waiting: "Being written", empty: "No text yet", approved: "Approved", kept: "The sheet's own text",
+  failed: "Got no text", look: "Needs a look", flagged: "The sheet's own text needs a look", checking: "Being checked", pass: "Passed",
+  waiting: "Being written", empty: "No text yet", approved: "Approved", kept: "The sheet's own text",
 };
 
 // The draft is kept with the revision that it began from, so a change from elsewhere shows as a conflict.
@@ -33,7 +35,7 @@ function Editor({ row, draft, setDraft, save, close, isBusy }) {
           </label>
           ${most && html`<p class="hint ${length > most ? "warning" : ""}">${number(length)} of ${number(most)} characters</p>`}`;
       })}
-      <${Problems} problems=${hasConflict ? [] : row.problems} />
+      <${Problems} problems=${hasConflict ? [] : row.problems} more=${closest} />
       ${hasConflict ? html`
         <div class="warning" role="alert">
           <b>This row was changed while you edited it, so your text is not saved yet.</b> It is now ${row.state === "approved" ? "approved, and reads" : "as follows"}:
@@ -54,7 +56,7 @@ function Editor({ row, draft, setDraft, save, close, isBusy }) {
 
 const Candidates = ({ row, choose }) => html`
   <div class="candidates" role="group" aria-label="Other candidates" aria-live="polite">
-    ${row.wanted === "candidates" ? html`<p class="hint">Looking for other candidates…</p>`
+    ${row.wanted === "candidates" ? html`<p class="hint">${row.sentence ? "Writing that sentence again…" : "Looking for other candidates…"}</p>`
       : row.candidates.length === 0 ? html`<p class="hint">The model has no other text for this row. Edit this one instead.</p>`
       : row.candidates.map(({ texts, problems }, index) => html`
         <div class="candidate">
@@ -64,9 +66,11 @@ const Candidates = ({ row, choose }) => html`
   </div>`;
 
 // A button's `data-key` is its shortcut, which the list presses for the current row.
-export function Row({ row, isCurrent, onChange, onDone }) {
+export function Row({ row, place, isCurrent, onChange, onDone }) {
   const { state, say } = useApp();
-  const [draft, setDraft] = useKept(`draft ${row.id}`, null);
+  const [draft, setDraft] = useDraft(`text ${row.id}`);
+  const cells = useCells(state.sheet, row.number);
+  const isSeen = useSeen(`${row.revision} ${place}`);
   const [showsOthers, setShowsOthers] = useKept(`others ${row.id}`, false);
   const element = useRef();
   const wantsFocus = useRef(false);
@@ -74,7 +78,7 @@ export function Row({ row, isCurrent, onChange, onDone }) {
   const { revision } = row;
   const isApproved = row.state === "approved";
   const texts = row.texts ?? (Object.keys(row.original).length ? row.original : null);
-  const hasText = row.texts || row.state === "kept";
+  const hasText = row.texts || ["kept", "flagged"].includes(row.state);
   const full = (some) => Object.fromEntries(state.review.fields.map(({ name }) => [name, entry(some, name) ?? ""]));
 
   const send = (route, body, then) => action.run(async () => {
@@ -86,6 +90,7 @@ export function Row({ row, isCurrent, onChange, onDone }) {
     }
     then?.();
   });
+  const onceSeen = (act) => () => isSeen() && act();
   function close() {
     setDraft(null);
     action.clear();
@@ -99,12 +104,17 @@ export function Row({ row, isCurrent, onChange, onDone }) {
   }
   function edit() {
     wantsFocus.current = true;
-    setDraft({ revision, texts: full(texts) });
+    setDraft({ sheet: state.sheet, number: row.number, revision, texts: full(texts) });
   }
   function seeOthers() {
-    setShowsOthers(!showsOthers || null);
-    if (!showsOthers && !row.candidates) send("candidates");
+    const opens = !showsOthers || Boolean(row.sentence);
+    setShowsOthers(opens || null);
+    if (opens && (!row.candidates || row.sentence)) send("candidates", { revision });
   }
+  const more = (problem, index) => html`
+    ${closest(problem)}
+    ${problem.sentence && !isApproved && row.problems.findIndex((other) => other.field === problem.field && other.sentence?.[0] === problem.sentence[0]) === index && html`
+      <button class="small" data-key="s" onClick=${() => send("candidates", { revision, problem: index }, () => setShowsOthers(true))}>Write that sentence again<${Key}>S<//></button>`}`;
   useLayoutEffect(() => {
     const field = wantsFocus.current && element.current.querySelector("textarea, input");
     wantsFocus.current = false;
@@ -112,8 +122,10 @@ export function Row({ row, isCurrent, onChange, onDone }) {
   });
   const save = (approve, seen = draft.revision) => send("edit", { revision: seen, texts: draft.texts, approve }, () => saved(approve));
   const choose = (chosen) => send("edit", { revision, texts: full(chosen), approve: false }, () => saved(false));
-  const reopen = () => send("approve", { revision, approved: false }, () => (say(`Row ${row.number} is open again.`), element.current.focus()));
-  const writeAgain = () => send("write", { revision }, () => element.current.focus({ preventScroll: true }));
+  const approve = onceSeen(() => send("approve", { revision }, () => saved(true)));
+  const reopen = onceSeen(() => send("approve", { revision, approved: false }, () => (say(`Row ${row.number} is open again.`), element.current.focus())));
+  const reject = onceSeen(() => send("reject", { revision }, () => (say(`Row ${row.number} is marked as wrong.`), element.current.focus())));
+  const writeAgain = onceSeen(() => send("write", { revision }, () => element.current.focus({ preventScroll: true })));
   const isWaiting = row.state === "waiting";
   return html`
     <article ref=${element} id="row-${row.id}" class="row ${row.state} ${isCurrent ? "current" : ""}" tabindex=${isCurrent ? 0 : -1}
@@ -123,15 +135,21 @@ export function Row({ row, isCurrent, onChange, onDone }) {
         ${row.edited === 1 && html`<span class="badge">Edited by you</span>`}
       </h2>
       <div class="beside">
-        <${Inputs} cells=${row.cells} problems=${row.problems} />
+        <div>
+          ${cells.draft ? html`<${Cells} cells=${cells} first=${Object.keys(row.cells)} />` : html`
+            <${Inputs} cells=${row.cells} problems=${row.problems} />
+            ${state.review.has_sheet_rows && html`<button class="small" data-key="i" onClick=${cells.open}>Correct a cell<${Key}>I<//></button>`}
+            <${Alert} error=${cells.action.error} />`}
+        </div>
         <div>
           ${draft ? html`<${Editor} row=${row} draft=${draft} setDraft=${setDraft} save=${save} close=${close} isBusy=${action.busy} />` : html`
-            <div id="text-${row.id}" class="written"><${Texts} texts=${texts} problems=${isWaiting ? [] : row.problems} /></div>
+            <div id="text-${row.id}" class="written"><${Texts} texts=${texts} problems=${isWaiting ? [] : row.problems} more=${more} /></div>
             <div class="actions">
               ${isApproved ? html`<button key="reopen" data-key="o" onClick=${reopen}>Reopen<${Key}>O<//></button>`
-                : hasText && !isWaiting && html`<button key="approve" class="approve" data-key="a" onClick=${() => send("approve", { revision }, () => saved(true))}>Approve<${Key}>A<//></button>`}
+                : hasText && !isWaiting && html`<button key="approve" class="approve" data-key="a" onClick=${approve}>Approve<${Key}>A<//></button>`}
               <button data-key="e" onClick=${edit}>${hasText ? "Edit" : "Type a text"}<${Key}>E<//></button>
               ${!isApproved && !isWaiting && html`
+                ${row.texts && !row.problems.some(({ kind }) => kind === "rejected") && html`<button key="reject" data-key="x" onClick=${reject}>Wrong<${Key}>X<//></button>`}
                 <button data-key="w" onClick=${writeAgain}>${row.texts ? "Write again" : hasText ? "Write anew" : "Write"}<${Key}>W<//></button>
                 ${hasText && html`<button data-key="c" aria-expanded=${showsOthers} onClick=${seeOthers}>Other candidates<${Key}>C<//></button>`}`}
             </div>

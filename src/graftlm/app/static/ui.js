@@ -1,12 +1,13 @@
 // The parts that the screens share.
-import { session } from "./api.js";
-import { Alert, Problems, entry, html, marked, useContext, useLayoutEffect, useRef, useState } from "./parts.js";
+import { post, remove, session } from "./api.js";
+import { Alert, Problems, entry, html, marked, submitting, useContext, useLayoutEffect, useRef, useState } from "./parts.js";
 
 export * from "./parts.js";
 
 const LISTED_CELLS = 8; // More than these are run together, to keep a row short.
+const SEEN_MS = 400; // Nobody has read a text that came into view less than this long ago.
 
-// It holds the server's `state`, `refresh()` to fetch that again, and `say(message)` for a short notice.
+// It holds the server's `state`, `refresh()` to fetch that again, `say(message)` for a short notice, and the `drafts`.
 export const AppContext = preact.createContext();
 export const useApp = () => useContext(AppContext);
 
@@ -25,7 +26,7 @@ export function duration(seconds) {
 
 // Like useState, but the value outlives a reload of this tab.
 export function useKept(name, initial) {
-  const key = `${useApp().state.workspace} ${name}`;
+  const key = `${useApp().state.token} ${name}`;
   const [value, setValue] = useState(() => session.get(key) ?? initial);
   function keep(next) {
     session.set(key, next);
@@ -52,15 +53,34 @@ export function useAction() {
   return { ...status, run, clear: () => setStatus({ busy: false, error: null }) };
 }
 
-// A shortcut is a single key, so it must not fire while the user types.
+// Like useKept, for an edit that is not saved yet. It also outlives the tab, and the app tells of it while it is hidden.
+export function useDraft(name) {
+  const { drafts } = useApp();
+  const draft = entry(drafts.all, name);
+  useLayoutEffect(() => draft && drafts.showing(name), [name, !draft]);
+  return [draft, (next) => drafts.set(name, next)];
+}
+
+let movedAt = 0;
+export const moved = () => (movedAt = performance.now());
+
+// Returns whether the user can have seen what `identity` stands for. A second press comes before that.
+export function useSeen(identity) {
+  const since = useRef({}).current;
+  if (since.identity !== identity) Object.assign(since, { identity, time: performance.now() });
+  return () => performance.now() - Math.max(movedAt, since.time) > SEEN_MS;
+}
+
+// A shortcut is a single key, so it must not fire while the user types. Only moving goes on while a key is held.
 export function useKeys(actions) {
   useLayoutEffect(() => {
     function press(event) {
       const isTyping = event.target.closest("input:not([type=checkbox], [type=radio]), textarea, select, audio, video");
-      const action = entry(actions, event.key);
+      const key = event.key?.toLowerCase();
+      const action = entry(actions, key);
       if (!action || isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
       event.preventDefault();
-      action(event);
+      if (!event.repeat || "jk".includes(key)) action(event, key);
     }
     document.addEventListener("keydown", press);
     return () => document.removeEventListener("keydown", press);
@@ -103,14 +123,52 @@ export function Inputs({ cells, problems = [] }) {
     </div>`)}</dl>`;
 }
 
+export const closest = (problem) => problem.sentence && html`
+  <span class="closest">${problem.closest
+    ? html`Closest in the row, under <span dir="auto">${problem.closest.column}</span>: <q dir="auto">${problem.closest.text}</q>`
+    : "No cell has any of these words."}</span>`;
+
 // A row's texts, by target, with each problem marked where it is and then listed.
-export function Texts({ texts, problems = [] }) {
+export function Texts({ texts, problems = [], more = closest }) {
   const entries = Object.entries(texts ?? {});
   return html`
     ${entries.map(([name, text]) => html`
       ${entries.length > 1 && html`<p class="hint" dir="auto">${name}</p>`}
       <p class="text" dir="auto">${text ? marked(text, problems.filter(({ field }) => (field ?? name) === name)) : html`<small>(empty)</small>`}</p>`)}
-    <${Problems} problems=${problems} />`;
+    <${Problems} problems=${problems} more=${more} />`;
+}
+
+// A name that can be changed in place, with what else can be done, and a removal that asks first.
+export function Named({ name, route, badge, about, warning, children }) {
+  const [typed, setTyped] = useState(null);
+  const [isAsking, setAsking] = useState(false);
+  const field = useRef();
+  const action = useAction();
+  useLayoutEffect(() => field.current?.select(), [typed === null]);
+  useLayoutEffect(() => field.current?.focus(), [typed === null]);
+  const save = () => action.run(() => post(`${route}/name`, { name: typed }).then(() => setTyped(null)));
+  return html`
+    <li>
+      <div>
+        ${typed === null ? html`<b dir="auto">${name}</b> ${badge && html`<span class="badge approved">${badge}</span>`}` : html`
+          <form class="inline" onSubmit=${submitting(save)}>
+            <input ref=${field} aria-label="New name" required maxlength="200" dir="auto" value=${typed} onInput=${(event) => setTyped(event.target.value)} />
+            <button>Save the name</button><button type="button" onClick=${() => setTyped(null)}>Cancel</button>
+          </form>`}
+        <p class="hint">${about}</p>
+        ${isAsking && html`
+          <div class="warning" role="alert">${warning}
+            <div class="actions"><button onClick=${() => action.run(() => remove(route))}>Yes, remove it</button><button onClick=${() => setAsking(false)}>Keep it</button></div>
+          </div>`}
+        <${Alert} error=${action.error} />
+      </div>
+      ${typed === null && !isAsking && html`
+        <div class="actions">
+          ${children}
+          <button aria-label="Rename ${name}" onClick=${() => setTyped(name)}>Rename</button>
+          <button aria-label="Remove ${name}" onClick=${() => setAsking(true)}>Remove</button>
+        </div>`}
+    </li>`;
 }
 
 // What a screen shows in place of itself until the sheet and the model have a review.
@@ -118,12 +176,12 @@ export function Unready() {
   const { state } = useApp();
   const job = state.jobs.prepare;
   if (!state.sheet) return html`<div class="card"><p>There is no sheet yet.</p><a class="button main" href="#data">Bring a sheet</a></div>`;
-  if (!state.model) return html`<div class="card"><p>There is no model to write with yet.</p><a class="button main" href="#train">Train or open a model</a></div>`;
+  if (!state.model) return html`<div class="card"><p>There is no model to write with yet.</p><a class="button main" href="#try">Say what to write</a> <a class="button" href="#models">Open a model</a></div>`;
   if (job?.status !== "failed") return html`<div class="card"><${Progress} job=${job ?? { progress: {} }} title="Opening the model and reading the sheet…" /></div>`;
   return html`
     <div class="card">
       <p>The model cannot write this sheet.</p>
       <${Alert} error=${job.error} />
-      <div class="actions"><a class="button" href="#data">Choose another sheet</a><a class="button" href="#train">Choose another model</a></div>
+      <div class="actions"><a class="button" href="#data">Choose another sheet</a><a class="button" href="#models">Choose another model</a></div>
     </div>`;
 }

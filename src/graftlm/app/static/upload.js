@@ -130,10 +130,10 @@ export function Upload({ onLoaded }) {
       ${action.busy && html`<p role="status">${sent < files.length ? `Sending ${counted(files.length, "file")}…` : "Reading the sheet…"}</p>
         ${sent < files.length && files.length > AT_ONCE ? html`<progress key="counted" aria-label="Sending" value=${sent} max=${files.length} />` : html`<progress key="open" aria-label="Loading" />`}`}
       <div class="actions">
-        <button class="main" disabled=${action.busy}>Load the sheet</button>
+        <button class="main" aria-disabled=${action.busy}>Load the sheet</button>
         ${files.length > 0 && html`<button type="button" disabled=${action.busy} onClick=${() => choose([])}>Clear</button>`}
       </div>
-      <p class="hint">Nothing leaves the machine that runs this app. A sheet may have ${size(limits.sheet_bytes)} and ${number(limits.rows)} rows,
+      <p class="hint">${Object.keys(state.services).length ? "Rows go only to the teacher or the judge that you have set." : "Nothing leaves the machine that runs this app."} A sheet may have ${size(limits.sheet_bytes)} and ${number(limits.rows)} rows,
         and an upload ${size(limits.bytes)} in ${number(limits.files)} files, also when unpacked.</p>
     </form>`;
 }

@@ -206,8 +206,9 @@ def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> 
     fix = "To resume, give what it had. To start again, use --overwrite instead of --resume."
     for key, value in stored.get("settings", {}).items():
         if (now := run["settings"].get(key)) != value:
-            raise SettingError(f"The run in {out} had {key.rstrip('_')}={value!r}, and this one has {now!r}.", fix)
+            fault = f"The run in {out} had {key.rstrip('_')}={value!r}, and this one has {now!r}."
+            raise SettingError(fault, fix, "other_run")
     if stored.get("data") != run["data"]:
-        raise DataError(f"The run in {out} was on other rows than these.", fix)
+        raise DataError(f"The run in {out} was on other rows than these.", fix, "other_run")
     if "start" in stored and "start" in run and stored["start"] != run["start"]:
-        raise ModelError(f"The weights that the run in {out} started from have changed since.", fix)
+        raise ModelError(f"The weights that the run in {out} started from have changed since.", fix, "other_run")

@@ -61,8 +61,7 @@ class Trainer:
                 self._resume(resume_state)
             state, stream = self.state, self.objective.batches(self.step)
             model.train()
-            with progress("Training", total := self.schedule.steps - self.step) as advance:
-                shown = 0
+            with progress("Training", total := self.schedule.steps, shown := self.step) as advance:
                 while not state.over:
                     self._after_update(self._timed_update(next(stream)), checkpointer)
                     # If time is short, the bar moves faster, so that it still shows how much is left.

@@ -86,6 +86,7 @@ def all_read(columns: Columns) -> Columns:
         raise SettingError(
             f"With tune none the LM can only read, and the {spec.kind} column {spec.name!r} needs learned vectors.",
             f"Leave it out with --ignore {shell_word(spec.name)}, {seeing}or train on texts with --tune lora.",
+            "needs_training",
         )
     return columns
 

@@ -23,7 +23,7 @@ from graftlm.engine.generate import generate
 from graftlm.engine.score import score_texts
 from graftlm.facts.rows import Fact
 from graftlm.facts.words import name_in_words, states
-from graftlm.lm.tokenizer import Demonstration
+from graftlm.lm.tokenizer import Demonstration, Template
 from graftlm.tables.examples import Example
 from graftlm.training.clock import Deadline
 from graftlm.training.plan import Plan, build
@@ -89,6 +89,26 @@ def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, o
         chosen, decoding = [_complete(plan, each) for each in _varied(plan, drafts)], decoding | variety
         note(f"{len(chosen)} draft(s) pass, and become its examples. The model stores them with their rows.")
     return _shown(chosen) | {"decoding": decoding}
+
+
+def primed(plan: Plan) -> Begun:
+    """Like `prompting`, but at once: the LM gets the examples with which it would draft the table's own."""
+    spec, is_english = plan.spec, plan.spec.main_lexicon.english is not False
+    # A long prompt stands before the first example, which would then show the LM how to ignore it.
+    takes_primers = spec.frame.around_answer and not spec.frame.prompt and plan.dataset.columns.have_text_form
+    primers = PRIMERS.get(spec.task, []) if takes_primers and is_english and not spec.has_long_rows else []
+    worn = _worn([]) if is_english and spec.task == "facts" else []
+    decoding = {"trim": can_judge(plan), "worn": [word for word in worn if not states(spec.frame.users_words, word)]}
+    return fitting(plan, {"frame": {"examples": [each.model_dump() for each in primers]}, "decoding": decoding})
+
+
+def fitting(plan: Plan, begun: Begun) -> Begun:
+    """Drops the first examples, which count least, until half of the LM's context is left for a row and its text."""
+    frame, preprocessor = begun.get("frame", {}), plan.train.preprocessor
+    template = Template(preprocessor.template.tokenizer, plan.spec.frame.replace(**frame))
+    if not frame.get("examples") or template.overhead <= preprocessor.context // 2:
+        return begun
+    return fitting(plan, begun | {"frame": frame | {"examples": frame["examples"][1:]}})
 
 
 def _shown(chosen: Sequence[Checked]) -> Begun:

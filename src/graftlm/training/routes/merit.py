@@ -53,6 +53,12 @@ class Merit:
         return self.verdict * geometric_mean(others) if all(others) else 0.0
 
 
+def style_likeness(written: Sequence[tuple[str, str]], references: Sequence[tuple[str, str]]) -> float:
+    """Returns `Merit.style` for texts whose references are of other rows. Each pair is a row and its text."""
+    own = (_own_words([row for row, _ in x], [text for _, text in x], [()] * len(x)) for x in (written, references))
+    return _cosine(*own)
+
+
 def _score(verdict: Assessment) -> float:
     return OMITS if {problem.kind for problem in verdict.problems} == {"missing"} else verdict.score
 

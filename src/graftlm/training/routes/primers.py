@@ -1,7 +1,6 @@
-"""Made-up rows with true texts. They show an LM how to keep to a row, while it drafts a table's own examples.
+"""Made-up rows with true texts. They show an LM how to keep to a row, until a table has examples of its own.
 
-Each has another subject and another request, so that the LM takes their care from them, and not their voice. No model
-stores them.
+Each has another subject and another request, so that the LM takes their care from them, and not their voice.
 """
 
 from graftlm.config.settings import Task
@@ -18,7 +17,7 @@ FILLERS = (
 
 
 def _primer(row: str, request: str, text: str) -> Demonstration:
-    return Demonstration(row=f"{row}\n\n{request} {ONLY}", text=text)
+    return Demonstration(row=row, text=text, request=f"{request} {ONLY}")
 
 
 PRIMERS: dict[Task | None, list[Demonstration]] = {

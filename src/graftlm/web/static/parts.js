@@ -9,13 +9,17 @@ export const PROBLEMS = {
   ...Object.fromEntries(JSON.parse(document.getElementById("app").dataset.problems)), // The reports' words, from pages.py.
   broken: "Row unreadable",
   rejected: "Marked wrong",
+  changed: "Row changed",
+  doubted: "Low score",
 };
 
 export const Alert = ({ error }) => error && html`<p class="error" role="alert">${error.message ?? error}</p>`;
 export const Verdict = ({ problems }) => html`
   <span class="badge ${problems.length ? "look" : "pass"}">${problems.length ? "Needs a look" : "Passed"}</span>`;
-export const Problems = ({ problems }) => problems.length > 0 && html`
-  <ul class="problems">${problems.map(({ kind, message }) => html`<li><b>${PROBLEMS[kind] ?? kind}.</b> ${message}</li>`)}</ul>`;
+export const Problems = ({ problems, more }) => problems.length > 0 && html`
+  <ul class="problems">${problems.map((problem, index) => html`
+    <li><b>${PROBLEMS[problem.kind] ?? problem.kind}.</b> ${problem.message}${more?.(problem, index)}</li>`)}
+  </ul>`;
 
 export const submitting = (action) => (event) => {
   event.preventDefault();
