@@ -329,6 +329,9 @@ WRITING = {
     "app-products": "Thirty corrections in the app raise a real shop's chrF from {0[before][chrf]:.0f} to "
     "{0[after][chrf]:.0f}, but mostly by length and style. Another product's text gets "
     "{0[another_products_text][chrf]:.0f}.",
+    "preference": "After 40 corrections, {0[all][losses][preference][passed]:.0f}% of {0[all][rows]} texts pass with "
+    "`rejected`, and {0[all][losses][cross-entropy][passed]:.0f}% without. It changes chrF by "
+    "{0[all][losses][preference][gain][chrf][0]:.1f}.",
 }
 CHECKING = {
     "e2e-verdicts": "With one cell of its row changed, {0[kinds][changed][review]:.0f}% of people's restaurant texts "

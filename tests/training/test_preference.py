@@ -150,3 +150,11 @@ def test_what_cannot_learn_from_the_column_is_refused(lm):
         train(ROWS, lm, rejected="worst")
     with pytest.raises(SettingError, match="cannot also be an input"):
         train(ROWS, lm, rejected="worse", input=["colour", "worse"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [*support.TRAINED, "psa:bottom-up", "psa:copy"])
+def test_every_method_trains_with_rejected_texts(lm, method):
+    model = train(ROWS, lm, method, rejected="worse", input="colour:text", steps=2, valid=ROWS[:2])._model
+    losses = [entry["train_loss"] for stage in model.record["stages"] for entry in stage.get("history", ())]
+    assert losses and all(map(math.isfinite, losses))
