@@ -45,7 +45,7 @@ def products(args: argparse.Namespace, work: Path) -> dict[str, Any]:
         app.post("instruct", sheet=first, targets=["description"], prompt=INSTRUCTION)
         app.until(lambda state: state["model"])
         later = app.load(write_csv(held, work / "later.csv"))
-        record["before"] = figures(before := app.write())
+        record["before"] = figures(app.write())
         app.post(f"sheets/{first}/use")
         for row in app.rows()[:PRODUCTS]:
             app.post(f"rows/{row['id']}/write", revision=row["revision"])
@@ -66,4 +66,4 @@ def products(args: argparse.Namespace, work: Path) -> dict[str, Any]:
             app.post(f"models/{new}/choose", keeps_new=True)
             app.post(f"sheets/{later}/use")
             record["after_a_round"] = figures(app.write())
-    return record | {"rows": [row["cells"] for row in before]}
+    return record

@@ -1,11 +1,14 @@
 """The app with its worker and its training in the test's own thread, and as the real command."""
 
+import io
 import re
 import subprocess
 import sys
 import threading
+import zipfile
 from contextlib import contextmanager
 
+import openpyxl
 from starlette.testclient import TestClient
 
 from graftlm.app.processes import Processes
@@ -22,6 +25,18 @@ THINGS = {"red": "apple", "blue": "sky", "green": "grass"}
 
 def thing(size, colour):
     return {"size": size, "colour": colour, "text": f"a {size} {colour} {THINGS[colour]}."}
+
+
+def workbook(*rows):
+    """Returns an xlsx file, in which each formula has the stored result 2."""
+    book, draft, final = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    book.save(draft)
+    with zipfile.ZipFile(draft) as old, zipfile.ZipFile(final, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"</f><v ?(/>|></v>)", b"</f><v>2</v>", old.read(name)))
+    return final.getvalue()
 
 
 class InThisThread(Processes):

@@ -1,7 +1,10 @@
 import pytest
+import torch
 from apps import THINGS, opened, thing
+from browsers import ChromiumTab, firefox
 from shops import by_words
 from support import overfit, write_csv
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from graftlm.facts.words import words
 
@@ -39,3 +42,25 @@ def judge(judge):
 def app(judge, things, sheet, tmp_path):
     with opened(tmp_path / "workspace", sheet, things) as app:
         yield app
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def page(request, tmp_path):
+    """Chromium's window is a phone's, and Firefox's a desktop's."""
+    (downloads := tmp_path / "downloads").mkdir()
+    if request.param == "chromium":
+        yield ChromiumTab(request.getfixturevalue("tab"), downloads)
+    else:
+        with firefox(tmp_path / "profile", downloads) as tab:
+            yield tab
+
+
+@pytest.fixture
+def agreeing_judge(tiny_encoder, tmp_path, monkeypatch):
+    """The real command gets an entailment model that agrees with everything."""
+    classes = {0: "entailment", 1: "contradiction"}
+    judge = AutoModelForSequenceClassification.from_pretrained(tiny_encoder("bert"), id2label=classes)
+    judge.classifier.bias.data = torch.tensor([20.0, 0.0])
+    judge.save_pretrained(tmp_path / "judge")
+    AutoTokenizer.from_pretrained(tiny_encoder("bert")).save_pretrained(tmp_path / "judge")
+    monkeypatch.setenv("GRAFTLM_CHECKER", str(tmp_path / "judge"))

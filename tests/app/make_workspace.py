@@ -37,7 +37,12 @@ def main():
                 app.on_row(number, "write")
                 app.work()
             app.on_row(5, "candidates")
+            app.work()
             app.on_row(3, "approve")
+            app.on_row(5, "reject")
+            app.correct(5, word="wörd 9")
+            app.post("sheets/1/name", name="Words")
+            app.work()
             app.edit(4, "a cheap 猫")
             review = app.work()["review"]
             expected = {"rows": app.rows(), "review": {key: review[key] for key in ("counts", "rules", "undo")}}

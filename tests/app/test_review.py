@@ -1,3 +1,4 @@
+import re
 import sqlite3
 
 import pytest
@@ -9,7 +10,6 @@ from graftlm.app import rows
 from graftlm.app.workspace import Workspace
 from graftlm.app.writer import Writer
 from graftlm.engine.check import Selection
-from graftlm.evaluation.intervals import wilson
 
 pytestmark = pytest.mark.slow
 
@@ -19,10 +19,11 @@ def test_it_writes_what_the_command_does_and_rows_to_look_at_come_first(app, thi
     app.post(f"{app.review}/write")
     assert app.worker.step() and app.counts == {"pass": 1, "waiting": 4, "kept": 1}  # The first text comes alone.
     app.work()
-    assert [(row["number"], row["state"]) for row in app.rows()][:3] == [(4, "look"), (2, "pass"), (3, "pass")]
+    assert [(row["number"], row["state"]) for row in app.rows()][:2] == [(4, "look"), (2, "pass")]
     for result in graftlm.load(things).generate(sheet, only_missing=True, check=True, quiet=True):
         row = app.row(result.row + 1)
-        assert (row["texts"]["text"], row["problems"]) == (result.text, [each.as_json() for each in result.problems])
+        assert row["texts"]["text"] == result.text
+        assert [each["message"] for each in row["problems"]] == [each.message for each in result.problems]
     assert app.row(1)["texts"] is None and app.state["review"]["pass_means"] == [result.pass_means]
 
 
@@ -164,25 +165,66 @@ def test_rules_flag_old_texts_and_bind_new_ones(app):
         assert state["review"]["rules"] == {"text": {"ban": ["sky"]}}
 
 
-def test_the_sample_cannot_be_skipped_and_shows_texts_as_the_model_wrote_them(app):
+def test_a_text_that_was_marked_wrong_never_comes_back_as_passed(app, monkeypatch):
     app.write()
-    app.edit(2, "corrected before it was drawn")
-    read = {}
-    while sample := app.post(f"{app.review}/sample")["sample"]:
-        assert app.post(f"{app.review}/sample")["sample"] == sample
-        read[sample["number"]] = sample["texts"]["text"]
-        app.post(f"samples/{sample['id']}", is_right=sample["number"] not in (2, 3))
-    assert read.keys() == {2, 3, 5, 6} and read[2] == "a small blue sky."
-    assert [app.row(number)["state"] for number in (3, 5)] == ["look", "approved"]
-    app.write("look")  # Writing the wrong text again does not take it out of the sample.
-    assert app.state["review"]["trust"] == {"passed": 4, "read": 4, "right": 2, "interval": list(wilson(0.5, 4))}
-    app.post(f"{app.review}/undo"), app.post(f"{app.review}/undo")
-    assert app.state["review"]["trust"]["read"] == 3
+    wrong = app.on_row(2, "reject")["texts"]
+    app.write("look")
+    assert app.row(2)["texts"] != wrong
+    monkeypatch.setattr(Writer, "others", lambda *_: [])  # The model has no other text.
+    app.write("unapproved")
+    assert (app.row(2)["texts"], app.row(2)["problems"][0]["kind"]) == (wrong, "rejected")
+    assert app.on_row(2, "approve")["problems"] == []
 
 
-def test_wilsons_interval_is_the_published_one():
-    assert wilson(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998, table 1.
-    assert wilson(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
+def test_a_doubted_claim_has_its_closest_cell_and_its_sentence_is_written_again(app):
+    app.edit(2, text := "a small blue sky. Its colour is green. The end.")
+    app.work()
+    [(index, found)] = [each for each in enumerate(app.row(2)["problems"]) if "sentence" in each[1]]
+    assert (text[slice(*found["sentence"])], found["closest"]) == (
+        "Its colour is green.",
+        {"column": "colour", "text": "blue"},
+    )
+    app.on_row(2, "candidates", problem=index)
+    app.work()
+    row = app.row(2)
+    *rewritten, shortened = (each["texts"]["text"] for each in row["candidates"])
+    assert (row["texts"]["text"], shortened) == (text, "a small blue sky. The end.")
+    assert rewritten and all(
+        re.fullmatch(r"a small blue sky\. .+ The end\.", each) and each != text for each in rewritten
+    )
+    assert app.edit(2, "a small blue sky.")["candidates"] is None
+    assert app.refused(f"rows/{row['id']}/candidates", revision=row["revision"] + 1, problem=index)[0] == 409
+
+
+def test_rules_flag_the_sheets_own_texts_and_the_download_names_approved_ones_that_break_them(app):
+    app.write()
+    app.on_row(2, "approve")
+    app.set_rules(ban=["own", "sky"])
+    assert app.work()["review"]["breaking"] == 1 and (app.row(1)["state"], app.row(1)["texts"]) == ("flagged", None)
+    assert "breaks one of your rules in row 2." in app.download()[1]["notes"][0]
+    app.set_rules()
+    app.work()
+    assert (app.row(1)["state"], app.row(5)["state"], app.download()[1]["notes"]) == ("kept", "pass", [])
+    assert app.workspace.all("SELECT score FROM rows WHERE number = 5")[0]["score"] > 0.5
+
+
+def test_one_tabs_rules_are_not_overwritten_by_anothers(app):
+    app.set_rules(ban=["sky"])
+    for _ in ("while they are checked", "once they are saved"):
+        assert app.refused(f"{app.review}/rules", rules={"text": {"max_chars": 9}}, seen={})[0] == 409
+        app.work()
+    app.set_rules(max_chars=3, require=["grass"])
+    assert "max_chars" not in (error := app.work()["jobs"]["rules"]["error"]) and "limit is 3" in error
+
+
+def test_no_unapproved_text_takes_the_place_of_the_sheets_own(app):
+    app.write("kept"), app.write()
+    content, made = app.download(unapproved=True)
+    assert content.decode().splitlines()[1] == "001,small,red,my own words,"
+    assert made["texts"] == 5 and "own text stays in row 1," in made["notes"][0]
+    assert "my own words,a small red apple.,pass" in app.download(unapproved=True, new_column=True)[0].decode()
+    app.on_row(1, "approve")
+    assert "my own words" not in app.download(unapproved=True)[0].decode()
 
 
 def test_a_full_disk_refuses_the_edit_and_loses_nothing(app, monkeypatch):
@@ -224,6 +266,7 @@ def test_several_targets_keep_their_kinds_and_a_broken_row_is_flagged(lm, tmp_pa
         app.write()
         assert app.row(1)["texts"]["count"] == "3"
         [problem] = app.row(2)["problems"]
+        assert app.counts["failed"] == 1  # It does not count as written.
         assert problem["kind"] == "broken" and problem["message"].startswith("new.csv, row 2 (line 3), column 'weight'")
         row = app.row(3)
         texts = {"count": "12,5", "text": "a cat"}

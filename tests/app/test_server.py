@@ -12,7 +12,7 @@ import pytest
 from apps import App, opened
 
 from graftlm import GraftError
-from graftlm.app import jobs, server
+from graftlm.app import jobs, migration, server
 from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -92,10 +92,42 @@ def test_a_stored_workspace_opens_whole(version, tmp_path):
     with opened(shutil.copytree(fixture / "workspace", tmp_path / "workspace")) as app:
         state = app.state
         for rows in zip(app.rows(), expected["rows"], strict=True):
-            assert rows[0].items() >= rows[1].items()
+            # An open text of format 1 is checked again, which words its problems anew.
+            found, stored = (row | {"problems": [each["kind"] for each in row["problems"]]} for row in rows)
+            assert found.items() >= stored.items()
+        assert state["review"]["counts"].items() >= expected["review"].pop("counts").items()
         assert state["review"].items() >= expected["review"].items() and state["jobs"]["prepare"]["status"] == "done"
         assert app.download(unapproved=True)[0].decode() == expected["download"]
         assert app.send("GET", "media/1").headers["content-type"] == "image/jpeg"
         assert app.post(f"{app.review}/undo")["message"] == f"Undid {expected['review']['undo']}."
         app.write()
         assert "empty" not in app.counts
+
+
+def test_a_migration_keeps_samples_rejections_and_a_comparison_and_is_all_or_nothing(tmp_path, monkeypatch):
+    folder = shutil.copytree(FIXTURES / "workspace-1" / "workspace", tmp_path / "workspace")
+    with closing(sqlite3.connect(folder / DATABASE)) as connection:
+        connection.executescript("""
+            UPDATE rows SET rejected = 1 WHERE number = 5;
+            INSERT INTO samples (review, model, row, texts, is_right) SELECT 1, 1, id, texts, approved FROM rows
+                WHERE number IN (3, 5);
+            INSERT INTO models SELECT 2, 'Model 2', folder, NULL, 1, 1, about FROM models;
+            INSERT INTO comparisons VALUES (2, 6, '{"texts": {"text": "a"}, "problems": []}', NULL);
+        """)
+        before = list(connection.iterdump())
+        with monkeypatch.context() as patch, pytest.raises(GraftError):
+            patch.setitem(migration.STEPS, 1, "SELECT cut off;")
+            with Workspace(folder).opened():
+                pass
+        assert list(connection.iterdump()) == before
+    with opened(folder) as app:
+        [comparison] = app.state["comparisons"]
+        assert (comparison["old"], comparison["new"], bool(comparison["rows"][0]["new"])) == (1, 2, True)
+        assert app.state["review"]["trust"]["earlier"] == {"read": 2, "right": 1}
+        assert app.workspace.get("rows", 5)["rejections"] == [app.row(5)["texts"]]
+        with Workspace(tmp_path / "new").opened():
+            schemas = [
+                Workspace(each).all("SELECT name, sql FROM sqlite_master ORDER BY name")
+                for each in (folder, tmp_path / "new")
+            ]
+        assert schemas[0] == schemas[1]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from apps import NASTY, opened
+from apps import NASTY, opened, workbook
 from media_samples import image_bytes, noise, sound_bytes, tone
 from PIL import Image
 
@@ -231,3 +231,12 @@ def test_a_zip_from_a_mac_keeps_its_names(empty):
     upload = {"all.zip": zipped(files).replace(b"cafXX", "café".encode())}
     [row] = empty.get(f"sheets/{empty.post(empty.upload(upload))['sheet']}/rows")["rows"]
     assert empty.send("GET", f"media/{row['cells']['photo']['files'][0]}").headers["content-type"].startswith("image/")
+
+
+def test_a_formula_in_a_target_cell_leaves_only_its_row_out_of_the_download(app):
+    app.post(app.upload({"a.xlsx": workbook(["size", "colour", "text"], ["small", "red", "=A2"], ["large", "blue"])}))
+    app.work()
+    app.edit(1, "one", approve=True), app.edit(2, "two", approve=True)
+    content, made = app.download()
+    assert [cell.value for cell in openpyxl.load_workbook(io.BytesIO(content)).active["C"]] == ["text", "=A2", "two"]
+    assert made["texts"] == 1 and FIXES["protected_cell"] in made["notes"][0]

@@ -1,43 +1,24 @@
 """From a sheet to its download, with the real command and its processes, in both browsers."""
 
+import re
 import sys
 import zipfile
 
 import httpx
 import psutil
 import pytest
-import torch
 from apps import NASTY, THINGS, TOY, command, thing
-from browsers import ChromiumTab, firefox
 from media_samples import image_bytes, noise
 from support import read_csv, write_csv
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 pytestmark = pytest.mark.slow
 KNOWN, NEW = 24, 8
 ROW = ".row.current"
 
 
-@pytest.fixture(params=["chromium", "firefox"])
-def page(request, tmp_path):
-    """Chromium's window is a phone's, and Firefox's a desktop's."""
-    (downloads := tmp_path / "downloads").mkdir()
-    if request.param == "chromium":
-        yield ChromiumTab(request.getfixturevalue("tab"), downloads)
-    else:
-        with firefox(tmp_path / "profile", downloads) as tab:
-            yield tab
-
-
 @pytest.fixture
-def words(lm, tiny_encoder, tmp_path, monkeypatch):
-    """The command's arguments. Its training never ends by itself, and its entailment model agrees with everything."""
-    classes = {0: "entailment", 1: "contradiction"}
-    judge = AutoModelForSequenceClassification.from_pretrained(tiny_encoder("bert"), id2label=classes)
-    judge.classifier.bias.data = torch.tensor([20.0, 0.0])
-    judge.save_pretrained(tmp_path / "judge")
-    AutoTokenizer.from_pretrained(tiny_encoder("bert")).save_pretrained(tmp_path / "judge")
-    monkeypatch.setenv("GRAFTLM_CHECKER", str(tmp_path / "judge"))
+def words(lm, tiny_encoder, agreeing_judge, tmp_path):
+    """The command's arguments. Its training never ends by itself."""
     settings = TOY | {"lm": lm, "kinds.image.model": tiny_encoder("dinov2"), "decoding.beams": 2, "null_share": 0}
     settings |= {"steps": 100_000, "warmup": 0, "validate_every": 40}
     return ["--workspace", tmp_path / "workspace", *(f"--set={key}={value}" for key, value in settings.items())]
@@ -56,14 +37,26 @@ def bring_data(page, folder):
     page.upload("Choose a sheet", write_csv(folder / "things.csv", rows))
     page.click("Load the sheet")
     page.see(NASTY, ".sheet")
+    page.see("What should be written?")
+    page.click("train a model")
     page.see(f"{NEW} rows have no text yet")
     page.see("Training will take")
     return rows
 
 
-def train(page):
+def begin_training(page):
+    page.fill("Stop it after", "0")
+    page.click("Train a model")
+    page.see("from 1 up")
+    page.fill("Stop it after", "60")
     page.click("Train a model")
     page.until(lambda: page.run("() => document.querySelectorAll('.samples li').length") >= 3, "A third sample")
+
+
+def go_on_training(page):
+    page.click("Try again from where it was")
+    page.see("Training: step")
+    assert int(re.search(r"step ([\d,]+)", page.text())[1].replace(",", "")) >= 120
     page.click("Stop and keep the best")
     page.see("The best so far is saved as Model 1")
     page.click("Write and review")
@@ -75,9 +68,10 @@ def review_by_keyboard(page):
     page.see(f"{NEW} approved")
     page.press("u")
     page.see(f"Undid approving {NEW} rows")
+    page.until(lambda: page.run("() => document.activeElement.closest('.row')?.id"), "The focus")
     page.see("Row 25 Passed", ROW)
     page.until(lambda: page.run(f"() => document.querySelector('{ROW} img').naturalWidth") == 16, "The picture")
-    page.press("a")
+    page.press("A")
     page.see("Row 26", ROW)
     for key, number in (("j", 27), ("k", 26)):
         page.press(key)
@@ -118,18 +112,18 @@ def survive_faults(page, server):
 
 
 def learn(page):
-    page.click("See how far you can trust")
     page.click("Read a random sample")
     page.see("could this text be used")
     page.press("y")
-    page.see("You found 1 of 1 passed text right. So 21% to 100%")
+    page.see("You found 1 of 1 random text right")
+    page.click("Back to the list")
+    page.go("train")
     page.click("Learn from my review")
-    page.see("Which model do you keep?")
-    page.until(lambda: "Being written" not in page.text(), "The end of the comparison")
+    page.see("that neither has seen")
     assert "Row 25" not in page.text() and page.run("() => document.querySelectorAll('.compared .text').length") >= 8
     page.assert_sound()
     page.click("Keep the new model")
-    page.click("Review", ".notice")
+    page.click("Write and review")
     page.see("with Model 2")
 
 
@@ -138,7 +132,11 @@ def test_the_whole_path(page, words, tmp_path):
         page.goto(server.address)
         rows = bring_data(page, tmp_path)
         page.assert_sound()
-        train(page)
+        begin_training(page)
+        kill(page, server)
+    with command("--port", server.address.rpartition(":")[2], *words) as server:
+        page.see("The app was closed during training")
+        go_on_training(page)
         review_by_keyboard(page)
         survive_faults(page, server)
         learn(page)
@@ -146,15 +144,13 @@ def test_the_whole_path(page, words, tmp_path):
         page.see("1 row", "#found")
         page.click("Edit", ROW)
         page.fill("text", "typed while the app was down", ROW)
-        children = psutil.Process(server.pid).children()
-        server.kill()
+        kill(page, server)
         page.click("Save and approve")
         page.see("What you typed is still here", ROW)
-        page.until(lambda: not any(map(is_running, children)), "The end of the server's children")
     with command("--port", server.address.rpartition(":")[2], *words) as server:
         page.click("Save and approve")
         page.see("Row 25 is saved")
-        page.run("() => { location.hash = 'download' }")
+        page.go("download")
         page.click("Download the sheet")
         file = tmp_path / "downloads" / "things.csv"
         page.until(
@@ -165,6 +161,12 @@ def test_the_whole_path(page, words, tmp_path):
     assert server.returncode == 0
     after, texts = read_csv(file), ["typed while the app was down", "a small blue sky, 42 of them.", NASTY]
     assert [row["text"] for row in after[KNOWN : KNOWN + 3]] == texts and after[:KNOWN] == rows[:KNOWN]
+
+
+def kill(page, server):
+    children = psutil.Process(server.pid).children()
+    server.kill()
+    page.until(lambda: not any(map(is_running, children)), "The end of the server's children")
 
 
 def is_running(process):

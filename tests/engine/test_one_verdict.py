@@ -30,6 +30,12 @@ ROWS = [{"note": note, "brand": "Aromi", "text": f"Aromi sells a {note}."} for n
 LONG = " ".join(["cat"] + ["one two three"] * 20)
 
 
+def verdict_of(outcome):
+    """The app adds to a problem what only its page shows."""
+    problems = [{key: each[key] for key in each.keys() - {"sentence", "closest"}} for each in outcome["problems"]]
+    return Assessment.from_json(outcome | {"problems": problems})
+
+
 @pytest.fixture(scope="module")
 def shop(lm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
@@ -55,8 +61,8 @@ def test_every_entry_point_gives_the_same_verdict(model, shop):
             served = client.post("/v1/generate", json={"inputs": row, "check": True}).json()
             writer = Writer(model._runtime, read_row(row))
             edited = {"number": 1, "texts": {"text": result.text}, "original": {}, "written": None, "problems": []}
-            found = [served, writer.write([1], False)[1], writer.check([edited], only_rules=False)[1]]
-            for each in (*map(Assessment.from_json, found), checked(shop, row, result.text)):
+            found = [served, writer.write([1], False)[1], writer.check([edited])[1]]
+            for each in (*map(verdict_of, found), checked(shop, row, result.text)):
                 # Only the search knows that a text reached the length limit.
                 assert replace(each, problems=[]) == replace(result.assessment, problems=[])
                 assert {*each.problems} == {*result.problems} or result.finish_reason == "length"
@@ -77,7 +83,7 @@ def test_every_entry_point_relaxes_only_for_an_open_task_that_was_given(shop, ju
     with serving(folder) as client:
         served = client.post("/v1/generate", json={"inputs": row, "check": True}).json()
     in_app = Writer(model._runtime, read_row(row)).write([1], False)[1]
-    found = [result.assessment, checked(folder, row, result.text), *map(Assessment.from_json, (served, in_app))]
+    found = [result.assessment, checked(folder, row, result.text), *map(verdict_of, (served, in_app))]
     assert [(each.verdict, "task is open" in each.pass_means) for each in found] == [(verdict, is_given)] * 4
     scores = model.evaluate(ROWS[:1], metric=["passed", "unsupported"], quiet=True)
     assert scores["metrics"]["passed"] == 100 * is_given
@@ -87,7 +93,7 @@ def test_every_entry_point_relaxes_only_for_an_open_task_that_was_given(shop, ju
 def test_the_app_judges_a_lone_text_that_equals_the_sheets_own(model):
     texts = {"text": "Aromi sells a cat. Parking is free."}
     edited = {"number": 1, "texts": texts, "original": texts, "written": None, "problems": []}
-    found = Writer(model._runtime, read_row({"note": "cat"} | texts)).check([edited], only_rules=False)[1]
+    found = Writer(model._runtime, read_row({"note": "cat"} | texts)).check([edited])[1]
     assert [problem["kind"] for problem in found["problems"]] == ["unsupported"]
 
 

@@ -29,7 +29,7 @@ Rows = Mapping[int, Mapping[str, str]]  # By number, the filled cells under thei
 @dataclass(frozen=True)
 class Earlier:
     review: int
-    numbers: dict[int, int]  # The old number of each new row that the earlier sheet had too.
+    numbers: dict[int, int]  # The old number of each new row that had texts in the earlier sheet.
     was: dict[int, Was]  # By the new number, the inputs that differ.
 
 
@@ -45,7 +45,9 @@ def find_earlier(workspace: Workspace, table: Table, shape: Record, rows: list[R
             old, new = _cells(other, shared), _cells(table, shared)
             if (numbers := matched(old, new)) and 2 * len(numbers) >= min(len(old), len(new)):
                 was = dict(_differences(workspace, review, shape, rows, numbers, old, new))
-                return Earlier(review["id"], numbers, was)
+                # Pictures may have the same names in sheets that have nothing else in common.
+                if kept := {number: cells for number, cells in was.items() if 2 * len(cells) <= len(shared)}:
+                    return Earlier(review["id"], {number: numbers[number] for number in kept}, kept)
     return None
 
 
@@ -125,7 +127,7 @@ def carry_over(database: Database, review: Record, earlier: Earlier) -> None:
     old_rows, ids, found = {row["number"]: row for row in database.all(query, source["id"])}, {}, Counter[str]()
     stale = staleness(review["rules"], source["rules"]) if review["rules"] != source["rules"] else 0
     for row in database.all(query, id):
-        if (old := old_rows.get(earlier.numbers.get(row["number"], 0))) is None or old["texts"] is None:
+        if (old := old_rows.get(earlier.numbers.get(row["number"], 0))) is None or not old["texts"]:
             continue
         changes = as_changed(old, row, earlier.was.get(row["number"], {}) | replaced_originals(old, row))
         carried = {key: old[key] for key in _CARRIED} | {"stale": max(stale, old["stale"])}

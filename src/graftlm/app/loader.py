@@ -11,6 +11,7 @@ from filelock import FileLock
 from graftlm.app.examples import takes_examples, with_corrections
 from graftlm.app.processes import TRAINING_LOCK
 from graftlm.app.workspace import Record, Workspace
+from graftlm.config.judging import Judging
 from graftlm.config.settings import Running
 from graftlm.core.hardware import choose_device, release_memory
 from graftlm.engine.backend import Backend, Runtime
@@ -34,7 +35,7 @@ class Loader:
         # It is held while a model is on a GPU, so that a trainer starts only when that memory is free again.
         self.gpu_lock = FileLock(workspace.folder / TRAINING_LOCK, thread_local=False)
 
-    def load(self, model: Record, corrections: Sequence[Record] = (), keep: int = 0) -> Loaded:
+    def load(self, model: Record, corrections: Sequence[Record], judging: Judging, keep: int = 0) -> Loaded:
         """Any other model but that of `keep` leaves the memory first, unless it has the same LM."""
         id, known = model["id"], self.loaded.get(model["id"])
         corrections = corrections if known is None or known.examples is not None else []
@@ -52,7 +53,7 @@ class Loader:
         shown, count = stored, 0 if takes_examples(stored) else None
         if corrections and count is not None:
             tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
-            shown, count = with_corrections(stored, tokenizer, corrections)
+            shown, count = with_corrections(stored, tokenizer, corrections, judging, self.device)
         graft = load_model(shown, self.device, shared=shared)
         lm, obstacle = stepping_lm(graft.lm), graft.method_spec.why_no_fast_runner
         runtime = Runtime(graft, shared.get((lm, obstacle), partial(Backend, lm, Running(), obstacle)))

@@ -30,14 +30,7 @@ FIXES = {
     "invalid_api_key": "The terminal in which the app was started says where the key is.",
     "unknown_host": "Open it by its IP address, or ask whoever started it to allow that name.",
 }
-# What the page calls the library's settings.
-TERMS = {
-    "max_chars": "“Most characters”",
-    "Raise max_new_tokens": "Write it again, or edit it",
-    "With tune none": "Without training",
-}
 SHOWN_BROKEN = 5
-_TERM = re.compile("|".join(TERMS))
 _COMMAND = re.compile(r"(?<![^\s(])(--[a-z][a-z-]*(?=[.,;:)]*(\s|$))|`graftlm |GRAFTLM_)")
 # A user's text is quoted by `repr`, which `shorten` may have cut, or by the app's own marks.
 _QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|(?!\1)[^\\])*(\1(?!\w)|\.\.\.)|“[^”]*”""")
@@ -54,15 +47,8 @@ def worded(message: str | GraftError, workspace: Path) -> str:
         text = f"{_without_commands(message.fault)} {FIXES[message.code]}"
     else:
         text = _without_commands(str(message))
-    text = in_the_pages_terms(text)
     upload, end = r"(?P<upload>[/\\](sheets|downloads)[/\\][0-9a-f]{16})?", r"((?P<inside>[/\\])|(?![\w-]|\.\w))"
     return re.sub(rf"(?<!\w){re.escape(str(workspace))}{upload}{end}", _name_of_folder, text)
-
-
-def in_the_pages_terms(text: str) -> str:
-    for term in reversed(list(_TERM.finditer(_masked(text)))):
-        text = text[: term.start()] + TERMS[term[0]] + text[term.end() :]
-    return text
 
 
 def _name_of_folder(found: re.Match[str]) -> str:

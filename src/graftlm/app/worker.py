@@ -72,10 +72,8 @@ class ModelWorker:
         return has_worked
 
     def _work(self, wanted: Wanted | None) -> bool:
-        if wanted:
-            self._follow(wanted)
-            if wanted.write_one() or wanted.write_batch("try") or wanted.check():
-                return True
+        if wanted and (not self._follow(wanted) or wanted.write_one() or wanted.write_batch("try") or wanted.check()):
+            return True
         if comparing.compare_some(self.workspace, self._write_compared) or (wanted and wanted.write_batch("write")):
             return True
         if wanted and not self.is_warm:
@@ -91,18 +89,28 @@ class ModelWorker:
         return Judging.parse(settings_for({"judge": service})) if service and service.is_stored_as(stored) else None
 
     def _runtime(self, model: Record, corrections: list[Record], keep: int = 0) -> Runtime:
-        return replace(self.loader.load(model, corrections, keep).runtime, judging=self.judging or Judging())
+        judging = self.judging or Judging()
+        return replace(self.loader.load(model, corrections, judging, keep).runtime, judging=judging)
 
-    def _follow(self, wanted: Wanted) -> None:
-        """Takes up the latest corrections as examples, and the judge that is set, whose scores are on its own scale."""
+    def _follow(self, wanted: Wanted) -> bool:
+        """Takes up the latest corrections as examples, and the judge that is set. It returns whether it could.
+
+        Another judge's scores are on another scale, so the open texts are then checked again.
+        """
         with self.workspace.reading() as database:
             review, model = database.get("reviews", wanted.ids[0]), database.get("models", wanted.ids[1])
             corrections = lessons.corrections(database, review)
-        wanted.writer.use(runtime := self._runtime(model, corrections))
+        try:
+            wanted.writer.use(runtime := self._runtime(model, corrections))
+        except Exception as error:
+            self.wanted, message = None, jobs.explain(error, self.workspace)
+            with self.workspace.writing() as database:
+                database.run("UPDATE jobs SET status = 'failed', error = ? WHERE kind = 'prepare'", message)
+            return False
         shown, judging = self.loader.loaded[model["id"]].examples, runtime.judging
         judge = f"{judging.judge} at {judging.judge_url}" if judging.judge_url else ""
         if (review["shape"].get("examples"), review["judge"]) == (shown, judge):
-            return
+            return True
         with self.workspace.writing() as database:
             id, shape = review["id"], database.get("reviews", review["id"])["shape"] | {"examples": shown}
             if review["judge"] != judge:
@@ -112,6 +120,7 @@ class ModelWorker:
                 database.run(f"UPDATE changes {query} by_action IN (SELECT id FROM actions WHERE review = ?)", id)
                 shape["pass_means"] = []
             database.update("reviews", id, shape=shape, judge=judge)
+        return True
 
     def _give_way(self) -> None:
         """Leaves the GPU to the trainer. The work that needs a model waits until that has ended."""

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 from graftlm.app.rows import problem
-from graftlm.app.wording import in_the_pages_terms
 from graftlm.app.workspace import Record
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, Origin
@@ -233,7 +232,8 @@ class Writer:
         outcome: Record = {"texts": texts, **found.as_json()}
         passages = cache(lambda: Passages(self.model.columns.evidence(inputs)))
         for each, said in zip(found.problems, outcome["problems"], strict=True):
-            said["message"], text = in_the_pages_terms(each.message), texts[each.field or self.model.spec.target]
+            said["message"] = self.worded(each.message) if each.kind == "rule" else each.message
+            text = texts[each.field or self.model.spec.target]
             if each.kind in UNTRUE and each.span and (spans := sentences_at(text, [each.span])):
                 said |= {"sentence": list(spans[0]), "closest": None}
                 if closest := passages().closest(text[slice(*each.span)], text[slice(*spans[0])], each.column):

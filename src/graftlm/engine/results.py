@@ -17,7 +17,7 @@ from graftlm.search.growing import GrowingText
 from graftlm.search.search import Hypothesis
 from graftlm.search.stopping import before_stop
 
-_CUT = Problem("rule", None, None, "The length limit came before it was whole. Raise max_new_tokens.")
+_CUT = Problem("rule", None, None, "The length limit came before it was whole. Raise --max-new-tokens.")
 _NO_VALUE = Problem("rule", None, None, "No value was found that obeys the rules.")
 
 

@@ -15,6 +15,7 @@ from graftlm.verdict.calibration import Marked, lowest_threshold
 # In simulations of the worst case, where every text is wrong with the probability `risk`, all of these looks together
 # certify a threshold in 8 to 9% of readings. That keeps `calibration.CONFIDENCE`.
 LOOKS, GROWTH, LOOK_CONFIDENCE = 7, 1.5, 0.98
+TRUSTED = 40  # An outlook counts in this many right passes, lest it give up over the first wrong ones.
 
 
 class Outlook(NamedTuple):
@@ -37,11 +38,12 @@ def certified(marked: Marked, risk: float) -> float | None:
 def outlook(marked: Marked, unread: Sequence[float], risk: float, usual: float) -> Outlook | None:
     """Estimates the next look that lowers the threshold, if the texts with the scores `unread` are like those read.
 
-    Until some are read, it takes the texts from the score `usual` up to be right, and the others to be wrong.
+    At first it takes the texts from the score `usual` up to be right, and the others to be wrong.
     """
     from sklearn.isotonic import IsotonicRegression
 
-    known = [(usual, True), (math.nextafter(usual, 0), False), *marked]
+    trusted = np.quantile([usual, *(score for score in unread if score >= usual)], np.linspace(0, 1, TRUSTED))
+    known = [(0.99 * usual, False), *((score, True) for score in trusted), *marked]
     chance = IsotonicRegression(out_of_bounds="clip").fit(*zip(*known, strict=True))
     now = certified(marked, risk) or math.inf
     for more in (count - len(marked) for count in looks(risk) if 0 < count - len(marked) < len(unread)):

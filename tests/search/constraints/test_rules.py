@@ -188,9 +188,9 @@ def test_every_sort_of_method_obeys_and_writes_fields(lm, method):
     [
         ({"require": "very Cheap", "ban": "cheap"}, "required 'very Cheap' has the banned 'cheap'"),
         ({"require": "cheap {name}", "ban": "cheap"}, "has the banned 'cheap'"),
-        ({"require": ["abcdef", "uvwxyz"], "max_chars": 10}, "takes 12 characters, and max_chars is 10"),
+        ({"require": ["abcdef", "uvwxyz"], "max_chars": 10}, "takes 12 characters, and the limit is 10"),
         ({"pattern": r"\d+", "require": "cat"}, "no text with the required 'cat'"),
-        ({"pattern": r"\d{9}", "max_chars": 5}, "no text with max_chars 5"),
+        ({"pattern": r"\d{9}", "max_chars": 5}, "no text with at most 5 characters"),
         ({"pattern": "so cheap[.!]", "ban": "CHEAP"}, "no text with the ban on 'CHEAP'"),
         ({"pattern": "cheaper", "ban": "cheap"}, "no text with the ban on 'cheap'"),
         ({"pattern": "a|b", "ban": ["a", "b"]}, "the ban on 'a' and the ban on 'b'"),

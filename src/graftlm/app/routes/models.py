@@ -98,6 +98,11 @@ def model_routes(workspace: Workspace, processes: Processes) -> APIRouter:
             jobs.start_over(database)
         processes.start_worker()
 
+    @router.post("/reopen")
+    def reopen() -> None:
+        with workspace.writing() as database:
+            jobs.prepare(database)
+
     @router.get("/models/nearby")
     def nearby_models() -> Any:
         return {"folders": models.nearby_models()}

@@ -95,7 +95,9 @@ function Toolbar({ onSweep, onRead, undo, action, showsRules, setShowsRules }) {
         <p>Every row has a text already. <a href="#data">Bring a sheet with new rows</a>, or have these written anew. The sheet's texts stay until you approve new ones.</p>`}
       ${isRunning(state.jobs.prepare) && html`<p class="hint" role="status">${waitsForTraining ? "Writing and checking wait until training has ended." : "The model and the sheet are being read."} You can review meanwhile.</p>`}
       ${state.jobs.prepare?.result?.warnings.map((warning) => html`<p class="warning">${warning}</p>`)}
-      <${Alert} error=${state.jobs.prepare?.error} />
+      ${state.jobs.prepare?.error && html`
+        <${Alert} error=${state.jobs.prepare.error} />
+        <button onClick=${() => action.run(() => post("reopen"))}>Load the model again</button>`}
       <div class="actions">
         ${counts.waiting > 0 ? html`<button key="write" onClick=${() => sweep("stop", {}, () => "Stopped writing. The texts so far are saved.")}>Stop writing</button>`
           : counts.empty > 0 && html`<button key="write" class="main" onClick=${() => write("empty")}>Write ${counted(counts.empty, "text")}</button>`}

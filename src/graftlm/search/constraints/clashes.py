@@ -37,7 +37,7 @@ def phrase_clash(rules: TextRules) -> str | None:
         overlaps = [max((overlap_length(a, b) for a in phrases if a != b), default=0) for b in phrases]
         if (least := sum(map(len, phrases)) - sum(overlaps) + min(overlaps)) > rules.max_chars:
             listed = " and ".join(repr(shorten(phrase)) for phrase in phrases[:5])
-            return f"requiring {listed} takes {least} characters, and max_chars is {rules.max_chars}"
+            return f"requiring {listed} takes {least} characters, and the limit is {rules.max_chars}"
     return None
 
 
@@ -70,7 +70,7 @@ def _other_clashes(rules: TextRules, fixed: TextRules, settings: Decoding, is_fi
     if rules.schema:
         least = _shortest(rules.schema)
         if rules.max_chars and len(least) > rules.max_chars:
-            yield f"the schema needs {len(least)} characters, and max_chars is {rules.max_chars}"
+            yield f"the schema needs {len(least)} characters, and the limit is {rules.max_chars}"
         if match := rules.banned.search(folded(least)):
             yield f"the schema needs the banned {match[0]!r}"
 
@@ -120,7 +120,8 @@ def _joint_grammars(rules: TextRules) -> Iterator[tuple[str, str]]:
     what = "its pattern" if rules.patterns else "a number"
     if terms and rules:
         others = {f"the required {shorten(text)!r}": f"{ANYTHING} {literal(text)} {ANYTHING}" for text in rules.require}
-        others |= {f"max_chars {rules.max_chars}": f"/(?s:.{{0,{rules.max_chars}}})/"} if rules.max_chars else {}
+        if most := rules.max_chars:
+            others[f"at most {most} characters"] = f"/(?s:.{{0,{most}}})/"
         others |= {f"the ban on {phrase!r}": f"~({_with_word(phrase)})" for phrase in rules.ban}
         yield f"{what} leaves no {kind}", text_grammar(terms)
         for name, other in others.items():

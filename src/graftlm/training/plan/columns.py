@@ -84,7 +84,7 @@ def all_read(columns: Columns) -> Columns:
     for spec, encoder in columns.projecting:
         seeing = "give --lm one that takes such inputs itself, " if encoder.tower_sense else ""
         raise SettingError(
-            f"With tune none the LM can only read, and the {spec.kind} column {spec.name!r} needs learned vectors.",
+            f"An LM that does not train can only read, and the {spec.kind} column {spec.name!r} needs learned vectors.",
             f"Leave it out with --ignore {shell_word(spec.name)}, {seeing}or train on texts with --tune lora.",
             "needs_training",
         )
