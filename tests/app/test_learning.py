@@ -164,15 +164,12 @@ def test_a_training_whose_rows_have_changed_starts_again_and_says_so(things, she
 @pytest.mark.slow
 def test_a_stopped_round_says_how_far_it_got_and_a_later_training_leaves_its_comparison_open(app, lm, cut):
     app.write()
-    app.on_row(5, "reject"), app.write("look")
     for number in (2, 3):
         app.edit(number, f"my text {number}", approve=True)
     app.on_row(5, "approve")
     cut.error = Stopped
     job = cut.run(app, f"{app.review}/learn")
     assert app.work()["models"][1]["about"]["stopped"] == {"step": 2, "steps": 12}
-    table = trainer._approved_table(app.workspace, app.workspace.get("jobs", job)["request"])
-    assert table.cells(trainer.REJECTED) == ["a small blue sky.", "a small green grass.", "a large blue sky."]
     app.worker.settings.update(lm=lm)
     cut.run(app, "train", sheet=1, targets=["text"], inputs=["size"])
     assert [each["new"] for each in app.work()["comparisons"]] == [3, 2] and app.state["model"] == 1

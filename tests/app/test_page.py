@@ -11,7 +11,8 @@ from support import write_csv
 
 pytestmark = pytest.mark.slow
 SAID, KEY, ROW = "Do come and eat here!", "sk-not-a-real-key", ".row.current"
-HELD = """(key) => document.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key, repeat: true, bubbles: true }))"""
+HELD = """(key) => document.activeElement.dispatchEvent(
+  new KeyboardEvent("keydown", { key, repeat: true, bubbles: true }))"""
 
 
 def count(page, selector):

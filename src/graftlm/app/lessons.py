@@ -65,7 +65,7 @@ def plan_round(database: Database, review: Record, model: int) -> Record:
         fix = f"Approve at least {FEWEST_TO_LEARN} texts first. About 30 corrected ones make a difference."
         raise DataError("There is too little to learn from.", fix)
     approved = f"review IN ({reviews}) AND approved = 1 AND edited = ?"
-    query = f"SELECT id FROM rows WHERE {approved} ORDER BY rejections = '[]', {SHUFFLED} LIMIT ?"
+    query = f"SELECT id FROM rows WHERE {approved} ORDER BY {SHUFFLED} LIMIT ?"
     rows = [id for edited, most in ((1, -1), (0, sizes["taken"])) for (id,) in database.run(query, edited, most)]
     unseen, learning = _unseen(database, review["id"], model), f"SELECT cells FROM rows WHERE id {_AMONG}"
     compared = _some(database, f"{unseen} AND cells NOT IN ({learning})", COMPARED_ROWS, rows)

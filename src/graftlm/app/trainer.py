@@ -18,7 +18,6 @@ from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import is_empty
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import Listener, reporting_to, warn
-from graftlm.core.records import Codec
 from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import Method
 from graftlm.storage.folder import CHECKPOINT, MANIFEST, checkpoint_manifests, is_finished
@@ -39,7 +38,6 @@ SHORTEST_SHARE = 0.8  # Of the length that nine approved texts in ten reach.
 VALIDATED_FROM = 100  # With fewer texts, a round learns from all of them.
 # Of the settings that the app was started with, only these also hold when a model is trained further.
 OF_THE_MACHINE = ("device", "precision", "micro_batch_tokens", "gradient_checkpointing", "seed")
-REJECTED = "the rejected text"  # The column of a round's table.
 PAUSED = "The app was closed during training. No model was replaced, and training can go on from where it was."
 
 Arguments = tuple[Any, Table, TrainSettings, Method.Options]
@@ -65,6 +63,7 @@ def _approved(workspace: Workspace, request: Record) -> list[Record]:
 
 
 def _round_arguments(workspace: Workspace, request: Record, settings: Record) -> Arguments:
+    """A round leaves out what was rejected or edited away, since a preference loss did no better with it."""
     folder = workspace.folder / workspace.get("models", request["model"])["folder"]
     table = _approved_table(workspace, request)
     count, (fewest, most) = len(table.rows), ROUND_STEPS
@@ -73,7 +72,6 @@ def _round_arguments(workspace: Workspace, request: Record, settings: Record) ->
     chosen = {"from_": folder, "steps": steps, "batch_size": batch_size, "skip_broken": True, "summary_rows": 0}
     # The user has approved every word of these texts, so none is left out for want of support.
     chosen |= {"ground": False, "teach": False} | ({"valid_share": 0} if count < VALIDATED_FROM else {})
-    chosen |= {"rejected": REJECTED} if REJECTED in table.columns else {}
     chosen["decoding"] = decoding_for(SavedModel.open(folder), table)
     return table, table, *parse_settings({key: settings[key] for key in OF_THE_MACHINE if key in settings} | chosen)
 
@@ -99,16 +97,13 @@ def _approved_table(workspace: Workspace, request: Record) -> Table:
     rows: list[Record] = []
     for id in dict.fromkeys([*(row["review"] for row in approved), request["review"]]):
         review = workspace.get("reviews", id)
-        own = {row["number"]: row for row in approved if row["review"] == id}
+        texts = {row["number"]: row["texts"] for row in approved if row["review"] == id}
         with reporting_to(Listener()):
             table = open_sheet(workspace, workspace.get("sheets", review["sheet"]), review["shape"])
-            indices = [index for index in range(len(table.rows)) if table.number(index) in own]
+            indices = [index for index in range(len(table.rows)) if table.number(index) in texts]
             cells = {name: _located(table, name, indices) for name in review["shape"]["inputs"]}
-        fields, some = list(map(Field.parse, review["shape"]["fields"])), [own[table.number(at)] for at in indices]
-        for field in fields:
-            cells[field.name] = [field.cell(row["texts"].get(field.name, "")) for row in some]
-        if Codec.of(fields).is_bare and any(worse := [_worse(row).get(fields[0].name, "") for row in some]):
-            cells[REJECTED] = worse
+        for field in map(Field.parse, review["shape"]["fields"]):
+            cells[field.name] = [field.cell(texts[table.number(index)].get(field.name, "")) for index in indices]
         replaced = {match_column(name, table.columns) for name in cells}
         for place, index in enumerate(indices):
             others = {name: cell for name, cell in table.rows[index].items() if name not in replaced}
@@ -116,11 +111,6 @@ def _approved_table(workspace: Workspace, request: Record) -> Table:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     name, media = "The approved rows", MediaFinder(searches=False, finds_ids=False)
     return Table(name, columns, rows, folder=table.folder, delimiter=table.delimiter, recipe=table.recipe, media=media)
-
-
-def _worse(row: Record) -> Record:
-    """Returns the texts that the user edited away, or else the last that they marked as wrong."""
-    return row["written"] if row["edited"] and row["written"] else next(reversed(row["rejections"]), {})
 
 
 def _located(table: Table, name: str, indices: list[int]) -> list[Any]:
