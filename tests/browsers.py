@@ -12,7 +12,8 @@ from contextlib import contextmanager
 
 import pytest
 
-WAIT_SECONDS = 180
+WAIT_SECONDS = 40
+READING_SECONDS = 0.45  # The app ignores a press on a text that has only just come into view.
 FIND = """([selector, name, within]) => {
   const named = (element) => [element.getAttribute("aria-label"), element.labels?.[0]?.innerText, element.innerText]
     .some((text) => text?.trim().replace(/\\s+/g, " ").startsWith(name));
@@ -44,7 +45,16 @@ class Tab:
         return self.until(lambda: self._element([selector, name, within]), f"{selector} {name!r}")
 
     def click(self, name, within="body"):
+        self.find("button, a, summary, label", name, within)
+        time.sleep(READING_SECONDS)
         self.find("button, a, summary, label", name, within).click()
+
+    def press(self, keys):
+        time.sleep(READING_SECONDS)
+        self.press_at_once(keys)
+
+    def go(self, screen):
+        self.run("(screen) => { location.hash = screen }", screen)
 
     def assert_sound(self):
         """The page has had no fault, loaded nothing from elsewhere, and is no wider than the window."""
@@ -59,7 +69,11 @@ class ChromiumTab(Tab):
         self.page = page
         page.add_init_script(f"({WATCH})()")
         page.on("download", lambda download: download.save_as(downloads / download.suggested_filename))
-        self.goto, self.reload, self.run, self.press = page.goto, page.reload, page.evaluate, page.keyboard.press
+        self.goto, self.reload, self.run = page.goto, page.reload, page.evaluate
+        self.press_at_once = page.keyboard.press
+
+    def double_click(self, name, within):
+        self.find("button", name, within).dblclick(delay=100)
 
     def _element(self, query):
         return self.page.evaluate_handle(FIND, query).as_element()
@@ -92,7 +106,11 @@ class FirefoxTab(Tab):
     def _element(self, query):
         return self.run(FIND, query)
 
-    def press(self, keys):
+    def double_click(self, name, within):
+        mouse = self.driver.actions.sequence("pointer", "mouse", {"pointerType": "mouse"})
+        mouse.click(self.find("button", name, within)).pause(150).pointer_down().pointer_up().perform()
+
+    def press_at_once(self, keys):
         codes = {"Control": "\ue009", "Enter": "\ue007", "Escape": "\ue00c"}
         sequence, keys = self.driver.actions.sequence("key", "keyboard"), [codes.get(k, k) for k in keys.split("+")]
         for key in keys:

@@ -53,6 +53,8 @@ def test_a_workbooks_cells_keep_their_types_and_a_formula_is_refused(app):
     app.edit(1, "mine", approve=True)
     cells = openpyxl.load_workbook(io.BytesIO(app.download()[0])).active[2]
     assert [cell.value for cell in cells] == ["=large", "red", 4.5, day.replace(month=2, day=3), "=1+1", "mine"]
+    app.correct(1, day="2026-02-04")
+    assert app.get("sheets/2/rows")["rows"][0]["cells"]["day"] == "2026-02-04" and app.work()["review"]
     assert [cell.data_type for cell in cells[::4]] == ["s", "f"]
 
 

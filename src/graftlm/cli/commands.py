@@ -52,7 +52,7 @@ def app(
     no_browser: bool = False,
     flags: args.AppFlags = None,
 ) -> None:
-    """Go from a sheet to approved texts in a browser: train, write, review, learn from the review, and download.
+    """Go from a sheet to approved texts in a browser: try an instruction, review, train, and download.
 
     Args:
         data: A sheet, or a zip or a folder with one. The page can load one too.

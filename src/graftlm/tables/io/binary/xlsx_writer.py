@@ -129,7 +129,11 @@ def _changes(output: OutputTable, layout: XlsxFile) -> Changes:
                 fix = "Clear it, or write the text to a new column."
                 fault = f"{place}: the cell is merged or holds a formula, so it is not overwritten."
                 raise OutputError(fault, fix, "protected_cell")
-            changes.setdefault(row.line, {})[positions[column]] = row.convert(column, _stored)
+            # Only a cell that held a date has the style that shows one.
+            dates = new, _ = row.cells.get(column), row.chunk.rows[row.position].get(column)
+            is_date = all(isinstance(each, datetime.date | datetime.time) for each in dates)
+            stored = ("d", new.isoformat()) if new and is_date else row.convert(column, _stored)
+            changes.setdefault(row.line, {})[positions[column]] = stored
     return {line: cells for line, cells in changes.items() if line and cells}
 
 
