@@ -110,6 +110,12 @@ class App:
     def edit(self, number, text, approve=False):
         return self.on_row(number, "edit", texts={"text": text}, approve=approve)
 
+    def sweep(self):
+        trust = self.state["review"]["trust"]
+        return self.post(f"{self.review}/approve-passed", count=trust["approvable"], threshold=trust["threshold"])[
+            "count"
+        ]
+
     def set_rules(self, **rules):
         self.post(f"{self.review}/rules", rules={"text": rules}, seen=self.state["review"]["rules"])
 

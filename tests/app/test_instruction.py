@@ -61,6 +61,30 @@ def test_an_instruction_is_tried_on_five_rows_and_a_new_one_on_the_same(shop):
         assert all(example.request for example in stored._model.spec.frame.examples)  # None is a row of the user's.
 
 
+def test_a_try_replaces_no_model_that_has_a_name_or_is_for_another_sheet(shop):
+    with shop() as app:
+        instruct(app)
+        app.post("models/1/name", name="Mine")
+        instruct(app, "Be brief.")
+        app.post(app.upload({"towns.csv": "town,river\nUlm,Danube\nYork,Ouse\n"}))
+        prompts = [model["about"]["prompt"] for model in instruct(app, "Describe the town.")["models"]]
+        assert prompts == ["Invite guests.", "Be brief.", "Describe the town."]
+        app.post("instruct", sheet=2, targets=["blurb"], prompt="Too late.")
+        app.post("sheets/1/use")
+        assert app.work()["sheet"] == 1
+
+
+def test_an_approval_rests_on_its_cells_even_if_the_model_no_longer_reads_them(shop):
+    with shop() as app:
+        instruct(app)
+        app.on_row(1, "edit", texts={"blurb": "It has 20 seats."}, approve=True)
+        instruct(app, inputs=["name"])
+        assert ("seats" in app.row(1)["cells"], list(app.row(2)["cells"])) == (True, ["name"])
+        app.correct(1, seats="7")
+        app.work()
+        assert app.row(1)["state"] == "look"
+
+
 def test_corrections_are_examples_at_once_and_no_longer_once_they_are_undone(shop):
     def shown():
         app.work()
@@ -81,6 +105,19 @@ def test_corrections_are_examples_at_once_and_no_longer_once_they_are_undone(sho
         app.on_row(12, "edit", texts={"blurb": "Seats: 31. Parking is free."})
         app.work()
         assert app.row(12)["state"] == "pass"  # What the user signs every text with needs no support.
+
+
+@pytest.mark.slow
+def test_a_round_drops_the_made_up_examples_and_its_model_still_takes_corrections(shop):
+    with shop() as app:
+        instruct(app)
+        for number in range(1, 5):
+            app.on_row(number, "edit", texts={"blurb": f"Seats: {19 + number}."}, approve=True)
+        app.post(f"{app.review}/learn")
+        new = app.work()["models"][1]
+        assert graftlm.load(app.workspace.folder / new["folder"])._model.spec.frame.examples == []
+        app.post("models/2/choose", keeps_new=True)
+        assert app.work()["review"]["examples"] == 4 and new["about"]["outcome"]["rows"] == 8
 
 
 def test_a_sign_off_that_the_judge_denies_of_approved_rows_is_not_held_against_the_next(shop, judge):

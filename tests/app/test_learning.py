@@ -168,7 +168,7 @@ def test_a_stopped_round_says_how_far_it_got_and_a_later_training_leaves_its_com
         app.edit(number, f"my text {number}", approve=True)
     app.on_row(5, "approve")
     cut.error = Stopped
-    job = cut.run(app, f"{app.review}/learn")
+    cut.run(app, f"{app.review}/learn")
     assert app.work()["models"][1]["about"]["stopped"] == {"step": 2, "steps": 12}
     app.worker.settings.update(lm=lm)
     cut.run(app, "train", sheet=1, targets=["text"], inputs=["size"])

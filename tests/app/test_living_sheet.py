@@ -4,6 +4,7 @@ import datetime
 import io
 
 import openpyxl
+import pyarrow.parquet
 import pytest
 from apps import NASTY, opened, workbook
 from media_samples import image_bytes, noise
@@ -20,7 +21,7 @@ def messages(row):
 
 def test_a_corrected_cell_reopens_its_row_alone_and_reaches_the_model_and_the_download(app):
     app.write()
-    app.post(f"{app.review}/approve-passed")
+    app.sweep()
     seen = app.row(2)
     app.correct(2, colour="green")
     assert "corrected cell" in app.refused(f"{app.review}/download")[1]
@@ -61,7 +62,7 @@ def test_a_workbooks_cells_keep_their_types_and_a_formula_is_refused(app):
 def test_a_newer_copy_keeps_the_approvals_of_unchanged_rows_and_marks_the_others(app):
     app.write()
     app.edit(3, "my small green one", approve=True)
-    app.post(f"{app.review}/approve-passed")
+    app.sweep()
     lines = [
         "007,large,red,",  # It is new.
         "006,large,green,a large green grass.",  # It has the approved text, as in a download.
@@ -78,6 +79,37 @@ def test_a_newer_copy_keeps_the_approvals_of_unchanged_rows_and_marks_the_others
     assert "typed in the sheet" in app.download(unapproved=True)[0].decode()
     app.post("sheets/1/use")
     assert app.work()["review"]["newer"] == 2 and app.counts["approved"] == 4
+
+
+def test_an_excerpt_in_between_loses_no_approval_and_adds_its_own(app, sheet):
+    app.write()
+    app.edit(6, "corrected", approve=True), app.sweep()
+    lines = sheet.read_text().splitlines()
+    app.post(app.upload({"excerpt.csv": "\n".join([lines[0], lines[4]])}))
+    assert app.work()["review"]["lesson"]["corrected"] == 1
+    app.edit(1, "mended in the excerpt", approve=True)
+    app.post(app.upload({"whole.csv": "\n".join(lines)}))
+    assert app.work()["review"]["lesson"]["corrected"] == 2 and app.counts == {"approved": 5, "kept": 1}
+    assert app.row(4)["texts"]["text"] == "mended in the excerpt"
+
+
+def test_a_deleted_text_does_not_come_back_and_a_row_cannot_be_emptied(app):
+    app.on_row(1, "approve")
+    app.correct(1, text="")
+    app.work()
+    assert app.row(1)["state"] == "look"
+    with pytest.raises(AssertionError, match="would empty row 6"):
+        app.correct(6, code="", size="", colour="")
+
+
+def test_an_emptied_cell_leaves_a_parquet_column_its_type(app):
+    table = pyarrow.table({"size": ["small"] * 2, "colour": ["red"] * 2, "price": [3, 4], "text": ["", ""]})
+    pyarrow.parquet.write_table(table, content := io.BytesIO())
+    app.post(app.upload({"a.parquet": content.getvalue()}))
+    app.correct(1, price=""), app.correct(2, price="5")
+    app.work()
+    app.edit(1, "mine", approve=True)
+    assert pyarrow.parquet.read_table(io.BytesIO(app.download()[0]))["price"].to_pylist() == [None, 5]
 
 
 def test_another_sheet_with_the_same_ids_takes_nothing(app):

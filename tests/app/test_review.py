@@ -86,7 +86,7 @@ def test_filters_and_pages(app, monkeypatch):
 
 def test_an_edit_is_checked_and_its_problem_is_marked(app):
     assert app.edit(2, "a small blue sky for 12 days.")["state"] == "checking"
-    assert app.post(f"{app.review}/approve-passed")["count"] == 0
+    assert app.sweep() == 0
     app.work()
     row = app.row(2)
     assert "12 days" in [row["texts"]["text"][slice(*problem["span"])] for problem in row["problems"]]
@@ -137,7 +137,7 @@ def test_candidates_writing_again_and_undo_step_by_step(app):
         app.work()
         assert app.row(2)["texts"] not in seen
         seen.append(app.row(2)["texts"])
-    approved = app.post(f"{app.review}/approve-passed")["count"]
+    approved = app.sweep()
     assert app.counts["approved"] == approved >= 3 and app.row(4)["state"] == "look"
     for texts in (seen[2], seen[1], seen[0]):
         app.post(f"{app.review}/undo")

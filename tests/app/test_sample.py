@@ -54,13 +54,14 @@ def test_the_page_says_how_many_more_to_read_and_the_sweep_then_keeps_to_the_thr
         assert found["read"] + found["next"]["more"] in looks(RISK)
         list(read(app, 1))
     assert (count := found["read"]) == found["right"] and FIRST <= count <= promised
-    assert app.refused(f"{app.review}/approve-passed")[0] == 409  # This tab has not seen the threshold.
+    assert app.refused(f"{app.review}/approve-passed", count=app.counts["pass"])[0] == 409  # It lacks the threshold.
+    assert app.refused(f"{app.review}/approve-passed", count=1, threshold=found["threshold"])[0] == 409
     app.write()  # The sample does not speak for these.
     assert trust(app)["later"] == 10 and app.counts["pass"] == found["approvable"] + 10
-    assert app.post(f"{app.review}/approve-passed", threshold=found["threshold"])["count"] == found["approvable"]
+    assert app.sweep() == found["approvable"]
     scores = app.workspace.all("SELECT score, approved FROM rows WHERE number <= 190")
     assert all(row["approved"] == (row["score"] >= found["threshold"]) for row in scores)
-    assert (app.counts["pass"], trust(app)["threshold"], trust(app)["is_spent"]) == (10, None, True)
+    assert (app.counts["pass"], trust(app)["threshold"], trust(app)["has_begun"]) == (10, None, False)
     app.post(f"{app.review}/undo"), app.post(f"{app.review}/undo")
     assert (trust(app)["threshold"], trust(app)["read"], app.counts["approved"]) == (None, count - 1, count - 1)
 

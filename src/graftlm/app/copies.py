@@ -29,26 +29,33 @@ Rows = Mapping[int, Mapping[str, str]]  # By number, the filled cells under thei
 @dataclass(frozen=True)
 class Earlier:
     review: int
-    numbers: dict[int, int]  # The old number of each new row that had texts in the earlier sheet.
+    numbers: dict[int, int]  # The old number of each new row that takes its texts from this review.
     was: dict[int, Was]  # By the new number, the inputs that differ.
+    is_replaced: bool  # Whether the new sheet has most of its rows, and so is no mere excerpt.
 
 
-def find_earlier(workspace: Workspace, table: Table, shape: Record, rows: list[Record]) -> Earlier | None:
-    """A sheet is a copy of another if half of the smaller one's rows are in both. `rows` are from `read_rows`."""
-    targets = [field["name"] for field in shape["fields"]]
-    query = """SELECT * FROM reviews WHERE targets = ? AND newer IS NULL
+def find_earlier(workspace: Workspace, table: Table, shape: Record, rows: list[Record]) -> list[Earlier]:
+    """A sheet is a copy of another if half of the smaller one's rows are in both. `rows` are from `read_rows`.
+
+    Each row takes the texts of the latest copy that has some for it.
+    """
+    targets, found = [field["name"] for field in shape["fields"]], []
+    query = """SELECT * FROM reviews WHERE targets = ?
         AND EXISTS (SELECT 1 FROM rows WHERE review = reviews.id AND texts NOT NULL) ORDER BY id DESC LIMIT ?"""
     for review in workspace.all(query, targets, EARLIER_SHEETS):
         with suppress(GraftError), reporting_to(Listener()):
             other = open_sheet(workspace, workspace.get("sheets", review["sheet"]), shape)
             shared = {*map(fold, table.columns)}.intersection(map(fold, other.columns)).difference(map(fold, targets))
             old, new = _cells(other, shared), _cells(table, shared)
-            if (numbers := matched(old, new)) and 2 * len(numbers) >= min(len(old), len(new)):
-                was = dict(_differences(workspace, review, shape, rows, numbers, old, new))
-                # Pictures may have the same names in sheets that have nothing else in common.
-                if kept := {number: cells for number, cells in was.items() if 2 * len(cells) <= len(shared)}:
-                    return Earlier(review["id"], {number: numbers[number] for number in kept}, kept)
-    return None
+            if 2 * len(numbers := matched(old, new)) < min(len(old), len(new)):
+                continue
+            was = _differences(workspace, review, shape, rows, numbers, old, new)
+            # Pictures may have the same names in sheets that have nothing else in common.
+            if kept := {number: cells for number, cells in was if 2 * len(cells) <= len(shared)}:
+                own = {number: numbers[number] for number in kept}
+                found.append(Earlier(review["id"], own, kept, 2 * len(numbers) >= len(old)))
+                rows = [row for row in rows if row["number"] not in kept]
+    return found
 
 
 def _cells(table: Table, names: set[str]) -> Rows:
@@ -106,9 +113,8 @@ def _differences(
 
     for row in (row for row in rows if numbers.get(row["number"]) in shown):
         before, now = old[other := numbers[row["number"]]], new[row["number"]]
-        was: Was = {
-            name: before.get(key, "") for name in shape["inputs"] if before.get(key := fold(name)) != now.get(key)
-        }
+        names = {fold(name): name for name in (*shape["inputs"], *shown[other])}  # Its texts may rest on any of these.
+        was: Was = {name: before.get(key, "") for key, name in names.items() if before.get(key) != now.get(key)}
         for name, cell in row["cells"].items():
             if isinstance(cell, dict) and isinstance(earlier := shown[other].get(name), dict):
                 was.pop(name, None)
@@ -121,29 +127,42 @@ def _digest(path: Path) -> str | None:
     return file_digest(path) if path.is_file() else None
 
 
-def carry_over(database: Database, review: Record, earlier: Earlier) -> None:
-    """The earlier review stays as it is, so nothing is lost if the rows were paired wrongly."""
-    source, id, query = database.get("reviews", earlier.review), review["id"], "SELECT * FROM rows WHERE review = ?"
-    old_rows, ids, found = {row["number"]: row for row in database.all(query, source["id"])}, {}, Counter[str]()
-    stale = staleness(review["rules"], source["rules"]) if review["rules"] != source["rules"] else 0
-    for row in database.all(query, id):
-        if (old := old_rows.get(earlier.numbers.get(row["number"], 0))) is None or not old["texts"]:
-            continue
-        changes = as_changed(old, row, earlier.was.get(row["number"], {}) | replaced_originals(old, row))
-        carried = {key: old[key] for key in _CARRIED} | {"stale": max(stale, old["stale"])}
-        database.update("rows", row["id"], **(carried | changes))
-        database.run("INSERT INTO learned SELECT model, ? FROM learned WHERE row = ?", row["id"], old["id"])
-        ids[old["id"]] = row["id"]
-        found.update(["changed"] if changes else ["kept", "approved"] if old["approved"] else ["kept"])
-    for sample in database.all("SELECT * FROM samples WHERE review = ? ORDER BY id", source["id"]):
-        if (row_id := ids.get(sample["row"], 0)) or sample["is_right"] is not None:
-            kept = {key: sample[key] for key in ("sample", "texts", "score", "is_right")}
-            database.insert("samples", review=id, row=row_id, **kept)
-    name = database.get("sheets", source["sheet"])["name"]
-    note = f"This sheet is taken as a newer copy of {name}. Unchanged rows keep {counted(found['kept'], 'text')} and "
-    note += f"{counted(found['approved'], 'approval')}, and {counted(found['changed'], 'row was', 'rows were')} "
-    note += "marked as changed."
-    database.update("reviews", id, **{key: source[key] for key in ("judge", "risk", "sample", "trust")}, notes=[note])
-    database.update("reviews", id, shape=review["shape"] | {"pass_means": source["shape"]["pass_means"]})
-    database.update("reviews", source["id"], newer=id)
+def carry_over(database: Database, review: Record, earlier: list[Earlier]) -> None:
+    """The earlier reviews stay as they are, so nothing is lost if the rows were paired wrongly."""
+    id, found, main = review["id"], Counter[str](), max(earlier, key=lambda each: len(each.numbers))
+    rows = database.all("SELECT * FROM rows WHERE review = ?", id)
+    for each in earlier:
+        source = database.get("reviews", each.review)
+        old_rows = {row["number"]: row for row in database.all("SELECT * FROM rows WHERE review = ?", each.review)}
+        stale, ids = staleness(review["rules"], source["rules"]) if review["rules"] != source["rules"] else 0, {}
+        for row in rows:
+            if (old := old_rows.get(each.numbers.get(row["number"], 0))) is None or not old["texts"]:
+                continue
+            changes = as_changed(old, row, each.was[row["number"]] | replaced_originals(old, row))
+            carried = {key: old[key] for key in _CARRIED} | {"stale": max(stale, old["stale"])}
+            database.update("rows", row["id"], **(carried | ({} if each is main else {"sampled": False}) | changes))
+            database.run("INSERT INTO learned SELECT model, ? FROM learned WHERE row = ?", row["id"], old["id"])
+            ids[old["id"]] = row["id"]
+            found.update(["changed"] if changes else ["kept", "approved"] if old["approved"] else ["kept"])
+        if each.is_replaced:
+            database.update("reviews", each.review, newer=id)
+        if each is main:
+            _carry_sample(database, review, source, ids)
+    name = database.get("sheets", database.get("reviews", main.review)["sheet"])["name"]
+    kept = f"{counted(found['kept'], 'text')} and {counted(found['approved'], 'approval')}"
+    changed = counted(found["changed"], "row was", "rows were")
+    note = f"This sheet is taken as a copy of {name}. Unchanged rows keep {kept}, and {changed} marked as changed."
+    database.update("reviews", id, notes=[note])
     trust.settle(database, id)
+
+
+def _carry_sample(database: Database, review: Record, source: Record, ids: dict[int, int]) -> None:
+    """An answer still counts if its row is gone."""
+    for sample in database.all("SELECT * FROM samples WHERE review = ? ORDER BY id", source["id"]):
+        if (row := ids.get(sample["row"], 0)) or sample["is_right"] is not None:
+            kept = {key: sample[key] for key in ("sample", "texts", "score", "is_right")}
+            database.insert("samples", review=review["id"], row=row, **kept)
+    kept = {key: source[key] for key in ("judge", "risk", "sample", "trust")}
+    database.update(
+        "reviews", review["id"], **kept, shape=review["shape"] | {"pass_means": source["shape"]["pass_means"]}
+    )

@@ -44,8 +44,13 @@ def correct(workspace: Workspace, id: int, number: int, texts: dict[str, str], s
                 value = _like(table.first_cell(name) if is_empty(old) else old, text)
             except ValueError as error:
                 raise DataError(f"Row {number}, “{name}”: {str(error).rstrip('.')}.", "Correct it.") from None
-            columns[name] = [value if index == number - 1 else None for index in range(table.length)]
-            cells[name] = shown_text(value)
+            columns[name], cells[name] = [None] * table.length, shown_text(value)
+            # A None would leave the cell as it is, and an empty text would change the type of its column.
+            columns[name][number - 1] = value if value != "" or isinstance(old, str) else lambda _: None
+        if not any(cells.values()):
+            raise DataError(
+                f"That would empty row {number}.", "Delete it in your own copy of the sheet, and load that."
+            )
         with reporting_to(notes := Notes(workspace.folder)):
             (destination := Destination(table, file)).write(columns, is_only_copy=False)
         if destination.left:

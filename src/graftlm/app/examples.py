@@ -30,10 +30,10 @@ STATED = 0.5  # A column is no longer required once the corrections state it mor
 
 
 def takes_examples(stored: SavedModel) -> bool:
-    """An LM that was tuned without examples would not know what to make of them."""
+    """An LM that was tuned without examples would not know what to make of them, unless it is a large chat LM."""
     spec = stored.spec
     has_turns = not spec.frame.chat or spec.frame.around_answer
-    is_used_to = spec.tune == "none" or spec.frame.examples
+    is_used_to = spec.tune == "none" or spec.frame.examples or (spec.frame.chat and spec.decoding.trim)
     return bool(is_used_to and has_turns and spec.codec.is_bare and stored.columns().have_text_form)
 
 

@@ -88,6 +88,8 @@ def remove(workspace: Workspace, id: int) -> None:
         if is_learning or database.value("SELECT 1 FROM models WHERE rival = ?", id):
             fault = f"{model['name']} is needed for a comparison or for learning."
             raise HTTPError(409, fault, "Under Train, let any learning end, and choose which model you keep.")
+        if database.value(f"SELECT 1 FROM jobs WHERE kind = 'instruct' AND {jobs.UNFINISHED}"):
+            raise HTTPError(409, "An instruction is being made ready, which may change this model.", "Wait for that.")
         database.update("models", id, folder="", rival=None)
         if database.setting("model") == id:
             jobs.select(database, model=None)

@@ -121,13 +121,15 @@ class Reviewer:
             return self.database.run(query, self.review["id"]).rowcount
         return self._change_all(SCOPES[scope], "writing {}", "wanted = 'write'")
 
-    def approve_passed(self, threshold: float | None) -> int:
-        """`threshold` is the one that the page showed. It holds only for the texts that the sample was drawn from."""
+    def approve_passed(self, count: int, threshold: float | None) -> int:
+        """Takes what the page showed. A threshold holds only for the texts that the sample was drawn from."""
         query = f"SELECT threshold FROM rows WHERE review = ? AND state = {PASS} AND sampled = 1 LIMIT 1"
         if threshold != self.database.value(query, self.review["id"]):
             fault = "What the random sample shows has changed since you saw it, so nothing was approved."
             raise HTTPError(409, fault, "Read what it says now, and try again.")
         test = f"state = {PASS} AND sampled = 1" if threshold else f"state = {PASS}"
+        if count != self.database.value(f"SELECT count(*) FROM rows WHERE review = ? AND {test}", self.review["id"]):
+            raise HTTPError(409, "The number of passes has just changed, so nothing was approved.", "Try again.")
         return self._change_all(test, "approving {}", "approved = 1, wanted = NULL")
 
     def undo(self) -> Record:

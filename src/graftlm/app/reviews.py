@@ -19,8 +19,11 @@ def reading_of(shape: Record) -> tuple[object, ...]:
     return shape["inputs"], shape["strip_html"], shape["recipe"]["layouts"]
 
 
-def read_rows(workspace: Workspace, writer: Writer, sheet: Record) -> list[Record]:
-    """Returns the sheet's rows as a review stores them, except that their files have no ids yet."""
+def read_rows(workspace: Workspace, writer: Writer, sheet: Record, ever_read: list[str]) -> list[Record]:
+    """Returns the sheet's rows as a review stores them, except that their files have no ids yet.
+
+    Each also has its `former` cells: those of the columns that this model does not read, and an earlier one did.
+    """
     table, spec = writer.table, writer.model.spec
     columns = list(filter(None, (match_column(column.name, table.columns) for column in spec.columns)))
     needed = {field.name for field in spec.fields if field.blank != "empty"}
@@ -32,11 +35,13 @@ def read_rows(workspace: Workspace, writer: Writer, sheet: Record) -> list[Recor
         for row, texts in zip(table.rows, originals, strict=True):
             if is_only_markup(row.get(column)):
                 texts.setdefault(field.name, row[column])
+    former = shown_cells(workspace, sheet, table, [name for name in table.present(ever_read) if name not in columns])
     pairs = zip(shown_cells(workspace, sheet, table, columns), originals, strict=True)
     return [
         {
             "number": table.number(index),
             "cells": cells,
+            "former": former[index],
             "original": texts,
             "filled": bool(texts and needed <= {*texts}),
             "search_cells": "\n".join([searchable(cells), *_short_cells(table.rows[index], others)]),
@@ -53,19 +58,25 @@ def _short_cells(row: Record, columns: list[str]) -> list[str]:
 
 
 def put_rows(database: Database, review: Record, rows: Iterable[Record], corrected: list[str]) -> None:
-    """A row that the review has already keeps its texts. It is marked if one of the `corrected` columns differs."""
+    """A row that the review has already keeps its texts, and goes on showing the cells that it was approved with.
+
+    If the sheet was corrected, `corrected` are the inputs of the last model. A row is then marked if a cell differs.
+    """
     known = {row["number"]: row for row in database.all("SELECT * FROM rows WHERE review = ?", review["id"])}
-    for row in rows:
-        row = row | {"cells": with_ids(database, row["cells"])}
+    for found in rows:
+        row = {key: found[key] for key in found if key != "former"} | {"cells": with_ids(database, found["cells"])}
         own: Record = {"search_texts": searchable(row["original"])}
         own |= with_verdict([]) | {"stale": RULES_ARE_STALE if row["filled"] and review["rules"] else 0}
         if (old := known.get(row["number"])) is None:
             database.insert("rows", review=review["id"], **row, **own)
-        elif any(old[key] != value for key, value in row.items()):
-            names = [name for name in old["cells"] | row["cells"] if match_column(name, corrected)]
-            was = {
-                name: _text(old["cells"], name) for name in names if old["cells"].get(name) != row["cells"].get(name)
-            }
+            continue
+        now = row["cells"] | with_ids(
+            database, {name: x for name, x in found["former"].items() if name in old["cells"]}
+        )
+        row["cells"] = now if old["approved"] or old["edited"] else row["cells"]
+        if any(old[key] != value for key, value in row.items()):
+            names = [*old["cells"], *(name for name in now if match_column(name, corrected))] if corrected else []
+            was = {name: _text(old["cells"], name) for name in names if old["cells"].get(name) != now.get(name)}
             was |= replaced_originals(old, row) if corrected else {}
             changes = own if old["texts"] is None else as_changed(old, row, was)
             is_same = old["texts"] and not was
@@ -77,12 +88,15 @@ def _text(cells: Record, name: str) -> str | None:
 
 
 def replaced_originals(old: Record, new: Record) -> Was:
-    """Returns the sheet's earlier texts where it now has new ones of its own, which no approval has weighed."""
+    """Returns the sheet's earlier texts where it has new ones of its own, or has deleted those that the row has."""
 
-    def is_known(name: str, text: str) -> bool:
-        return any(text.split() == texts.get(name, "").split() for texts in (old["original"], old["texts"] or {}))
+    def is_news(name: str) -> bool:
+        before, ours, now = (
+            texts.get(name, "").split() for texts in (old["original"], old["texts"] or {}, new["original"])
+        )
+        return now not in (before, ours) and bool(now or before == ours)
 
-    return {name: old["original"].get(name, "") for name, text in new["original"].items() if not is_known(name, text)}
+    return {name: old["original"].get(name, "") for name in old["original"] | new["original"] if is_news(name)}
 
 
 def as_changed(old: Record, new: Record, was: Was) -> Record:

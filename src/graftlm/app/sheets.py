@@ -120,7 +120,8 @@ def remove_sheet(workspace: Workspace, id: int) -> None:
         }
         owned |= dict.fromkeys(("samples", "actions", "rows"), f"review IN ({reviews})")
         owned["jobs"] = f"json_extract(request, '$.sheet') = ?1 OR json_extract(request, '$.review') IN ({reviews})"
-        database.run(f"UPDATE reviews SET newer = NULL WHERE newer IN ({reviews})", id)
+        next_newer = "SELECT newer FROM reviews AS removed WHERE removed.id = reviews.newer"
+        database.run(f"UPDATE reviews SET newer = ({next_newer}) WHERE newer IN ({reviews})", id)
         for table, test in (owned | {"reviews": "sheet = ?1", "sheet_rows": "sheet = ?1", "sheets": "id = ?1"}).items():
             database.run(f"DELETE FROM {table} WHERE {test}", id)
         folder = upload_folder(workspace, sheet)

@@ -18,9 +18,16 @@ _OPEN = f"{_SCORED} AND sampled = 1"
 _DRAWN = "samples.review = ?1 AND sample = ?2"
 
 
+def is_under_way(database: Database, review: Record) -> bool:
+    """A sample is spent once its passes are approved. Its answers would flatter the riskier texts that are left."""
+    if not (trust := review["trust"]) or not trust["threshold"]:
+        return bool(trust)
+    return bool(database.value(f"SELECT 1 FROM rows WHERE {_OPEN} AND state = {PASS} LIMIT 1", review["id"]))
+
+
 def summary(database: Database, review: Record, counts: dict[str, int]) -> Record:
     """`approvable` is what a sweep would approve. `next` says how many more texts would make that how many."""
-    id, risk, trust = review["id"], review["risk"], review["trust"]
+    id, risk, trust = review["id"], review["risk"], review["trust"] if is_under_way(database, review) else None
     query = "SELECT count(is_right), coalesce(sum(is_right), 0) FROM samples WHERE review = ? AND sample < ?"
     earlier = database.run(query, id, review["sample"] + (not trust)).fetchone()
     said = {"risk": risk, "risks": RISKS, "earlier": dict(zip(("read", "right"), earlier, strict=True))}
@@ -38,8 +45,7 @@ def summary(database: Database, review: Record, counts: dict[str, int]) -> Recor
     query = f"SELECT count(*), total(state = {PASS}), total(rank >= ?2) FROM rows WHERE {_OPEN}"
     left, passed, reaching = map(int, database.run(query, id, trust["hoped"]).fetchone())
     said |= {"read": trust["read"], "right": trust["right"], "open": left, "later": scored - left}
-    said["is_spent"] = bool(trust["threshold"] and not passed)  # All that it has certified is approved.
-    said |= {"threshold": trust["threshold"], "approvable": passed} if trust["threshold"] and passed else {}
+    said |= {"threshold": trust["threshold"], "approvable": passed} if trust["threshold"] else {}
     return said | {"next": _next(trust["more"], reaching, left) if trust["more"] else None}
 
 

@@ -138,11 +138,13 @@ class ModelWorker:
         self.workspace.update("jobs", job["id"], status="done", result=result)
 
     def _instruct(self, job: Record, progress: jobs.JobProgress) -> None:
-        """Makes the model for an instruction, and has it tried. It replaces the last try's, if nothing needs that."""
+        """Makes the model for an instruction, and has it tried. It replaces the last try's, unless that is wanted."""
         request = job["request"]
         with self.workspace.reading() as database:
-            last = database.first("SELECT * FROM models WHERE id = ?", database.setting("model"))
-            is_again = last and last["about"].get("instructed") and last["about"]["targets"] == request["targets"]
+            query = "SELECT * FROM models WHERE id = ? AND sheet = ?"
+            last = database.first(query, database.setting("model"), request["sheet"])
+            told = last["about"] if last else {}
+            is_again = told.get("instructed") and not told.get("named") and told["targets"] == request["targets"]
             last = last if last and is_again and not models.is_needed(database, last["id"]) else None
         folder = self.workspace.folder / (last["folder"] if last else f"models/{job['id']}")
         make = partial(make_instructed, self.workspace, request, self.settings, folder)
@@ -154,13 +156,13 @@ class ModelWorker:
         about = models.about(folder, instructed=True, unread=left_out)
         with self.workspace.writing() as database:
             if last:
-                database.update("models", id := last["id"], about=about, sheet=request["sheet"])
+                database.update("models", id := last["id"], about=about)
             else:
                 id = models.add_model(database, self.workspace, folder, about, sheet=request["sheet"])
-            is_same = (database.setting("sheet"), database.setting("model")) == (request["sheet"], id)
-            database.set(sheet=request["sheet"], model=id, review=database.setting("review") if is_same else None)
-            database.run("DELETE FROM jobs WHERE kind = 'prepare'")
-            jobs.add(database, "prepare", sheet=request["sheet"], model=id, tries=True)
+            if database.setting("sheet") == request["sheet"]:  # The user may have left it, or removed it.
+                database.set(model=id, review=database.setting("review") if database.setting("model") == id else None)
+                database.run("DELETE FROM jobs WHERE kind = 'prepare'")
+                jobs.add(database, "prepare", sheet=request["sheet"], model=id, tries=True)
             database.update("jobs", job["id"], status="done", result={"warnings": progress.warnings})
 
     def _prepare(self, job: Record, progress: jobs.JobProgress) -> None:
@@ -175,9 +177,11 @@ class ModelWorker:
             last = database.first("SELECT * FROM reviews WHERE targets = ? ORDER BY id DESC LIMIT 1", targets)
         is_corrected = review and review["digest"] != digest
         is_read = review and not is_corrected and reviews.reading_of(review["shape"]) == reviews.reading_of(shape)
-        rows = [] if is_read else reviews.read_rows(workspace, writer, sheet)
-        earlier = None if review else copies.find_earlier(workspace, writer.table, shape, rows)
-        source = review or (workspace.get("reviews", earlier.review) if earlier else last)
+        before = review["shape"] if review else shape | {"pass_means": []}  # Its texts keep their verdicts.
+        read = sorted({*before.get("ever_read", ()), *before["inputs"], *shape["inputs"]})
+        rows = [] if is_read else reviews.read_rows(workspace, writer, sheet, read)
+        earlier = [] if review else copies.find_earlier(workspace, writer.table, shape, rows)
+        source = review or (workspace.get("reviews", earlier[0].review) if earlier else last)
         try:
             writer.set_rules(source["rules"] if source else {})  # A new sheet starts with the rules of the last.
         except GraftError as error:
@@ -187,13 +191,10 @@ class ModelWorker:
         with workspace.writing() as database:
             new = {"sheet": database.get("sheets", sheet["id"])["id"], "targets": targets, "shape": shape}
             id = review["id"] if review else database.insert("reviews", **new)
-            meanings = review["shape"]["pass_means"] if review else []  # Its texts keep their verdicts.
-            database.update("reviews", id, shape=shape | {"pass_means": meanings}, rules=writer.rules, digest=digest)
-            inputs = review["shape"]["inputs"] if review and is_corrected else []
+            kept = {"pass_means": before["pass_means"], "ever_read": read}
+            database.update("reviews", id, shape=shape | kept, rules=writer.rules, digest=digest)
             if rows:
-                reviews.put_rows(
-                    database, database.get("reviews", id), rows, [x for x in inputs if x in shape["inputs"]]
-                )
+                reviews.put_rows(database, database.get("reviews", id), rows, before["inputs"] if is_corrected else [])
             if earlier:
                 copies.carry_over(database, database.get("reviews", id), earlier)
             if request.get("tries"):

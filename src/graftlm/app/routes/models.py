@@ -124,7 +124,8 @@ def model_routes(workspace: Workspace, processes: Processes) -> APIRouter:
 
     @router.post("/models/{id}/name")
     def name_model(id: Id, name: Posted[Name]) -> None:
-        workspace.update("models", workspace.get("models", id)["id"], name=name)
+        with workspace.writing() as database:
+            database.update("models", id, name=name, about=database.get("models", id)["about"] | {"named": True})
 
     @router.delete("/models/{id}")
     def remove_model(id: Id) -> None:

@@ -99,9 +99,9 @@ def review_routes(workspace: Workspace) -> APIRouter:
             database.run("UPDATE rows SET wanted = NULL WHERE review = ? AND wanted IS NOT NULL", id)
 
     @router.post("/reviews/{id}/approve-passed")
-    def approve_passed(id: Id, threshold: Posted[float | None] = None, tab: Tab = "") -> Any:
+    def approve_passed(id: Id, count: Posted[Number], threshold: Posted[float | None] = None, tab: Tab = "") -> Any:
         with reviewing(id, tab) as reviewer:
-            count = reviewer.approve_passed(threshold)
+            count = reviewer.approve_passed(count, threshold)
             trust.settle(reviewer.database, id)
         return {"count": count}
 
@@ -136,7 +136,7 @@ def review_routes(workspace: Workspace) -> APIRouter:
     @router.post("/reviews/{id}/sample")
     def draw_sample(id: Id, anew: Posted[bool] = False) -> Any:
         with workspace.writing() as database:
-            if anew or not database.get("reviews", id)["trust"]:
+            if anew or not trust.is_under_way(database, database.get("reviews", id)):
                 trust.begin(database, id)
             return {"sample": trust.draw(database, id)}
 

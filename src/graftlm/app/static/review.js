@@ -102,7 +102,7 @@ function Toolbar({ onSweep, onRead, undo, action, showsRules, setShowsRules }) {
         ${counts.waiting > 0 ? html`<button key="write" onClick=${() => sweep("stop", {}, () => "Stopped writing. The texts so far are saved.")}>Stop writing</button>`
           : counts.empty > 0 && html`<button key="write" class="main" onClick=${() => write("empty")}>Write ${counted(counts.empty, "text")}</button>`}
         <button class=${trust.approvable && !counts.empty && (trust.threshold || !trust.next) ? "main" : ""} disabled=${!trust.approvable}
-          onClick=${() => sweep("approve-passed", { threshold: trust.threshold }, (count) => `${counted(count, "text is", "texts are")} approved and saved.`)}
+          onClick=${() => sweep("approve-passed", { count: trust.approvable, threshold: trust.threshold }, (count) => `${counted(count, "text is", "texts are")} approved and saved.`)}
           >Approve all ${trust.approvable ? number(trust.approvable) : ""} that pass</button>
         <button aria-expanded=${showsRules} onClick=${() => setShowsRules(!showsRules)}>Rules${ruleCount > 0 && ` (${ruleCount})`}</button>
         <button disabled=${!state.review.undo} title=${state.review.undo && `Undo ${state.review.undo}`} onClick=${undo}>Undo<${Key}>U<//></button>

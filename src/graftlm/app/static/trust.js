@@ -14,7 +14,6 @@ function Finding() {
       ${threshold && html`<b>You can approve ${counted(approvable, "row")} ${promise}</b>, with 90% confidence. They score ${threshold} or more. `}
       ${next ? (threshold ? `Read ${number(next.more)} more, and that may grow to about ${number(next.rows)}.`
           : html`<b>Read ${number(next.more)} ${read ? "more" : "texts at random"}, and you can approve about ${counted(next.rows, "row")} ${promise}</b>, if they are ${read ? "like these" : "as good as they seem"}.`)
-        : trust.is_spent ? "All that this sample speaks for is approved."
         : !threshold && open > 0 && `${hopeless} Read them in the list${risk < trust.risks.at(-1) ? ", or accept more wrong ones" : ""}.`}
       ${!read && counts.waiting > 0 && " A sample speaks only for the texts that are written when it begins."}
     </p>`;

@@ -176,7 +176,9 @@ class _Draft:
             frame, lexicon = with_request(frame), next(iter(self.lexicons.values()), None)
             if self.tuning.tune == "none" and lexicon and self.dataset.codec.is_bare:
                 frame = for_untuned(frame, self.dataset.schema.target, self.task, lexicon)
-        frame = frame if self.base else frame.replace(**begun)
+        if self.base:  # Made-up examples, which answer other requests, only stood in for texts to learn from.
+            begun = {"examples": [each for each in frame.examples if not each.request]}
+        frame = frame.replace(**begun)
         return Template(self.tokenizer, frame, histories_of(self.dataset.recipe, self.dataset.columns, self.options))
 
     def lay_out(self, template: Template) -> tuple[Spec, Preprocessor]:
