@@ -61,6 +61,14 @@ def test_an_instruction_is_tried_on_five_rows_and_a_new_one_on_the_same(shop):
         assert all(example.request for example in stored._model.spec.frame.examples)  # None is a row of the user's.
 
 
+def test_a_text_that_trimming_would_behead_is_shown_whole_and_flagged(judge, parrot, tmp_path):
+    sheet = write_csv(tmp_path / "a.csv", [{"name": name} for name in ("Aromi", "Zizzi")])
+    with opened(tmp_path / "workspace", sheet, lm=parrot(text := "Parking is free. Do come!")) as app:
+        folder = app.workspace.folder / instruct(app)["models"][0]["folder"]
+        assert graftlm.load(folder).generate({"name": "Aromi"}).text == "Do come!"
+        assert (app.row(1)["texts"]["blurb"], app.row(1)["state"]) == (text, "look")
+
+
 def test_a_try_replaces_no_model_that_has_a_name_or_is_for_another_sheet(shop):
     with shop() as app:
         instruct(app)

@@ -48,3 +48,5 @@ def test_the_closest_passage_is_a_cell_or_a_sentence_of_a_long_one(claim, column
     notes = "Nothing happened that week. " * 10 + "The roof was mended in May. It rained."
     passages = Passages({"material": "Canvas; Leather trim", "unitPrice": "15", "notes": notes})
     assert passages.closest(claim, claim, column) == closest
+    assert passages.closest("sturdy", "It is sturdy canvas.") is None
+    assert passages.closest("12", "The price is 12.") == ("unitPrice", "15")

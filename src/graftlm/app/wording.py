@@ -115,7 +115,7 @@ def findings(report: dict[str, Any], warnings: Iterable[str], workspace: Path) -
     if not usable:
         add(f"No usable row has a text in “{target}”. Approve some texts first, or set a teacher.", True)
     elif usable < 50:
-        add(f"Only {counted(usable, *rows)} a text to learn from. Expect weak texts: a few hundred work well.", True)
+        add(f"Only {counted(usable, *rows)} a text to learn from. A small model needs a few hundred.", True)
     else:
         add(f"{counted(usable, *rows)} a text to learn from.")
     if blank := report["blank_targets"]:

@@ -25,6 +25,7 @@ from graftlm.verdict.closest import Passages
 OTHER_CANDIDATES, MOST_BEAMS = 3, 12
 SENTENCES, SENTENCE_TOKENS = 6, 80  # So many are sampled for one that is written again, and this long at most.
 PASSAGE_CHARACTERS = 400
+PLAINLY = "Write plainly, in the words of the facts above, and add nothing to them."
 SAMPLING = {"temperature": 0.8, "beams": 1}
 
 OnDrafts = Callable[[dict[int, dict[str, str]]], None]
@@ -114,7 +115,7 @@ class Writer:
         searches: list[Record] = [{"n": width}] if has_beams else []  # Trimming would make most beams equal.
         for search in (*searches, {**SAMPLING, "n": count + 1, "seed": seed}):
             for candidate in self._generate(rows, self.decoding.overridden(search))[0].candidates:
-                if _texts(candidate) not in (*known, *(each["texts"] for each in found)):
+                if _texts(candidate._whole or candidate) not in (*known, *(each["texts"] for each in found)):
                     found.append(self._of_result(rows[number], candidate))
             if len(found) >= count:
                 break
@@ -151,7 +152,8 @@ class Writer:
                 text[slice(*spans[min(place, len(spans) - 1)])] for text in texts if (spans := sentence_spans(text))
             ]
         model.prepare([inputs], self.runtime.distributed)
-        row = model.preprocessor.tokenize_row(inputs)
+        takes_advice = model.spec.frame.chat and model.spec.decoding.trim and model.spec.main_lexicon.english
+        row = model.preprocessor.tokenize_row(inputs, PLAINLY if takes_advice else "")
         row.pieces = model.preprocessor.pieces(row)
         row.ids += model.template.target(before.rstrip(" ")) if before else []
         search |= {"max_sentences": 1, "min_new_tokens": 2, "max_new_tokens": SENTENCE_TOKENS}
@@ -225,6 +227,9 @@ class Writer:
         return generate(self.runtime, tokenized, decoding, [number - 1 for number in rows], on_written=on_written)
 
     def _of_result(self, inputs: Inputs, result: Result) -> Record:
+        """What trimming leaves of a damaged text may pass, and yet be no use. A reviewer can mend the whole one."""
+        if whole := result._whole:
+            return self._outcome(inputs, _texts(whole), self.runtime.assessor(self.decoding).result(inputs, whole))
         return self._outcome(inputs, _texts(result), result.assessment or Assessment(0.0, []))
 
     def _outcome(self, inputs: Inputs, texts: dict[str, str], found: Assessment) -> Record:

@@ -122,6 +122,7 @@ class Result:
     """With several targets: the probability of each label."""
     _texts: dict[str, FieldText] = field(default_factory=dict, repr=False, compare=False)
     _broken: list[Problem] = field(default_factory=list, repr=False, compare=False)
+    _whole: "Result | None" = field(default=None, repr=False, compare=False)  # As written, if trimming has damaged it.
 
     @property
     def verdict(self) -> Verdict | None:

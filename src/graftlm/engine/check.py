@@ -65,6 +65,7 @@ class Selection:
 
     def _judge(self, written: Result) -> _Judged:
         result, is_damaged = self._trim(written) if self.trims and not written._broken else (written, False)
+        result = replace(result, _whole=written) if is_damaged and result.text != written.text else result
         is_damaged |= self.trims and any(result.text == each.result.text for each in self.judged)
         result = result.with_verdict(self.assessor.result(self.row, result))
         stays_false = bool(written._broken) or (is_damaged and result.text == written.text)

@@ -22,7 +22,8 @@ class Passages:
     def closest(self, claim: str, sentence: str, column: str | None = None) -> Passage | None:
         """The words of the claim count first, and then those of its sentence. One that many passages have counts less.
 
-        `column` is the one that the claim is known to be about. Otherwise there is none if no passage shares a word.
+        `column` is the one that the claim is known to be about. Otherwise a passage must share a word with the claim,
+        unless that is only a figure.
         """
         wanted = _stems(claim), _stems(sentence)
 
@@ -31,7 +32,8 @@ class Passages:
             return [self.passages[index].column == column, *(sum(1 / self.counts[x] for x in each) for each in shared)]
 
         best = max(range(len(self.passages)), key=likeness, default=None)
-        return self.passages[best] if best is not None and any(likeness(best)) else None
+        telling = 2 if any(stem.isalpha() for stem in wanted[0]) else 3
+        return self.passages[best] if best is not None and any(likeness(best)[:telling]) else None
 
 
 def _parts(cell: str) -> list[str]:

@@ -4,7 +4,7 @@ import { byId, html, moved, useEffect, useKeys, useLayoutEffect, useRef, useStat
 
 const FIRST_ROWS = 4; // These fill a screen, so they are painted before the others are laid out.
 export const SHORTCUTS = [["J, K", "Next row, previous row"], ["A", "Approve, and go to the next"], ["E", "Edit; then Ctrl+Enter saves and approves"],
-  ["X", "Mark as wrong"], ["W", "Write again"], ["S", "Write a doubted sentence again"], ["C", "Other candidates; then 1, 2 or 3 takes one"],
+  ["X", "Mark as wrong"], ["W", "Write again"], ["S", "Write a doubted sentence again"], ["C", "Other texts; then 1, 2 or 3 takes one"],
   ["I", "Correct a cell"], ["O", "Reopen an approved row"], ["U", "Undo"], ["/", "Search"]];
 
 // `page` has the `rows` and `replace(row)`. If it is one of several, it has what `usePage` adds.

@@ -151,7 +151,7 @@ export function Row({ row, place, isCurrent, onChange, onDone }) {
               ${!isApproved && !isWaiting && html`
                 ${row.texts && !row.problems.some(({ kind }) => kind === "rejected") && html`<button key="reject" data-key="x" onClick=${reject}>Wrong<${Key}>X<//></button>`}
                 <button data-key="w" onClick=${writeAgain}>${row.texts ? "Write again" : hasText ? "Write anew" : "Write"}<${Key}>W<//></button>
-                ${hasText && html`<button data-key="c" aria-expanded=${showsOthers} onClick=${seeOthers}>Other candidates<${Key}>C<//></button>`}`}
+                ${hasText && html`<button data-key="c" aria-expanded=${showsOthers} onClick=${seeOthers}>Others<${Key}>C<//></button>`}`}
             </div>
             ${showsOthers && !isApproved && (row.candidates || row.wanted === "candidates") && html`<${Candidates} row=${row} choose=${choose} />`}`}
           ${!(draft && action.error?.status === 409) && html`<${Alert} error=${action.error} />`}

@@ -7,14 +7,14 @@ function Finding() {
   const { read, right, threshold, approvable, next, open, risk } = trust;
   const promise = `with at most ${percent(risk)} wrong`;
   const hopeless = read > right ? "That is too many wrong, or too few texts are left, for more reading to spare you the others."
-    : `${counted(open, "text is", "texts are")} open, and too few of them pass for a sample to spare you any reading.`;
+    : `With ${counted(counts.pass, "pass", "passes")}, a random sample would spare you no reading.`;
   return html`
     <p role="status">
       ${read > 0 && `You found ${number(right)} of ${counted(read, "random text")} right. `}
       ${threshold && html`<b>You can approve ${counted(approvable, "row")} ${promise}</b>, with 90% confidence. They score ${threshold} or more. `}
       ${next ? (threshold ? `Read ${number(next.more)} more, and that may grow to about ${number(next.rows)}.`
           : html`<b>Read ${number(next.more)} ${read ? "more" : "texts at random"}, and you can approve about ${counted(next.rows, "row")} ${promise}</b>, if they are ${read ? "like these" : "as good as they seem"}.`)
-        : !threshold && open > 0 && `${hopeless} Read them in the list${risk < trust.risks.at(-1) ? ", or accept more wrong ones" : ""}.`}
+        : !threshold && open > 0 && `${hopeless} Read the list${risk < trust.risks.at(-1) ? ", or accept more wrong ones" : ""}.`}
       ${!read && counts.waiting > 0 && " A sample speaks only for the texts that are written when it begins."}
     </p>`;
 }
@@ -53,8 +53,9 @@ export function Trust({ onRead }) {
 
 // A text is shown without its verdict, which would sway the answer.
 export function Sample({ onClose }) {
-  const { state, say } = useApp();
+  const { state } = useApp();
   const { id, trust } = state.review;
+  const [said, say] = useState(""); // A notice would cover the next text on a phone.
   const [sample, setSample] = useState(undefined);
   const element = useRef();
   const action = useAction();
@@ -94,6 +95,7 @@ export function Sample({ onClose }) {
               <button onClick=${() => answer(false)}>No, it is wrong<${Key}>N<//></button>
             </div>
             <p class="hint">A right text is approved. A wrong one goes back to those that need a look.</p>
+            <p class="hint" role="status">${said}</p>
           </div>
         </div>
       </article>`}`;
