@@ -326,9 +326,6 @@ WRITING = {
     "speech": "From 680 recordings, a frozen distilgpt2 names {0[accuracy]:.0f}% of {0[examples]} spoken digits.",
     "series": "From 1,500 generated series, it describes {0[accuracy][graftlm]:.0f}% of {0[examples]} events exactly. "
     "Copying the nearest row's text gets {0[accuracy][nearest_row]:.0f}%.",
-    "app-products": "Thirty corrections in the app raise a real shop's chrF from {0[before][chrf]:.0f} to "
-    "{0[after][chrf]:.0f}, but mostly by length and style. Another product's text gets "
-    "{0[another_products_text][chrf]:.0f}.",
     "preference": "After 40 corrections, {0[all][losses][preference][passed]:.0f}% of {0[all][rows]} texts pass with "
     "`rejected`, and {0[all][losses][cross-entropy][passed]:.0f}% without. It changes chrF by "
     "{0[all][losses][preference][gain][chrf][0]:.1f}.",
@@ -363,10 +360,20 @@ COSTS = {
     "{0[tokens_per_second][16]:.0f} for 16.",
     "serving-soak": "From the 1,000th to the 10,000th request, a server of tiny models grows from "
     "{0[megabytes_after][1000]:.0f} to {0[megabytes_after][10000]:.0f} MB.",
-    "app-speed": "With 50,000 rows, the app's first screen takes {0[idle_ms][first_screen][median]} ms, and "
-    "{0[while_writing_ms][first_screen][median]} while the model writes.",
     "export-e2e": "Exported to llama.cpp, a fully tuned model writes the same text for {0[llama.cpp, 16 bits][same]} "
     "of {0[rows]} validation rows in 16 bits, and for {0[llama.cpp, 8 bits][same]} in 8 bits.",
+}
+APP = {
+    "app-first": "From a dropped sheet to five checked texts takes {0[seconds][five_texts][median]} seconds.",
+    "app-speed": "With 50,000 rows, the first screen takes {0[idle_ms][first_screen][median]} ms, and "
+    "{0[while_writing_ms][first_screen][median]} while the model writes.",
+    "app-review": "Of 1,000 judged texts, {0[risks][0][wrong_among_passes]:.1%} of the passes are wrong. A risk of 5% "
+    "holds in {0[risks][0][holds]:.0%} of simulated reviews, but only {0[risks][0][approves_some]:.0%} approve any "
+    "unread, and it holds in {0[risks][0][holds_where_it_approves]:.0%} of those. On average, "
+    "{0[risks][0][share_read]:.0%} of the rows are read. At a risk of 10%, that is {0[risks][1][share_read]:.0%}.",
+    "app-products": "After 20 corrections, {0[after_corrections][in_style]} of 20 other products take the house style, "
+    "and {0[after_corrections][passed]} pass, against {0[before][passed]} before. A round of learning adds nothing.",
+    "app-products-reading": "A model finds {0[after_corrections][true]} of them true, against {0[before][true]}.",
 }
 LENGTHS = {
     "long-costs": "A row of {0[long][tokens]:,} tokens is {0[ratios][tokens]:.1f} times as long as another, and takes "

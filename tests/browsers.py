@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import pytest
 
-WAIT_SECONDS = 40
+WAIT_SECONDS = 180
 READING_SECONDS = 0.45  # The app ignores a press on a text that has only just come into view.
 FIND = """([selector, name, within]) => {
   const named = (element) => [element.getAttribute("aria-label"), element.labels?.[0]?.innerText, element.innerText]

@@ -7,12 +7,13 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from apps import App, opened
 
 from graftlm import GraftError
-from graftlm.app import jobs, migration, server
+from graftlm.app import jobs, migration, processes, server
 from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -131,3 +132,12 @@ def test_a_migration_keeps_samples_rejections_and_a_comparison_and_is_all_or_not
                 for each in (folder, tmp_path / "new")
             ]
         assert schemas[0] == schemas[1]
+
+
+def test_the_children_are_ended_even_if_the_terminal_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "note", Mock(side_effect=BrokenPipeError))
+    running = processes.Processes(Workspace(tmp_path), {})
+    running.worker, running.trainer = Mock(), Mock()
+    running.close()
+    assert running.trainer.pipe.close.called and running.worker.process.terminate.called
+    assert not running.trainer.send.called  # That would end the training for good.

@@ -100,7 +100,8 @@ class Processes:
         """Waits for a training run to save its checkpoint."""
         if self.trainer and _is_alive(self.trainer):
             self.trainer.pipe.close()
-            note("Saving the training's checkpoint. It can go on when the app is started again.")
+            with suppress(OSError):  # The terminal may be gone.
+                note("Saving the training's checkpoint. It can go on when the app is started again.")
         if self.worker:
             self.worker.process.terminate()
         for child in filter(None, (self.worker, self.trainer)):

@@ -40,8 +40,7 @@ def add_sheet(workspace: Workspace, file: Path, reading: dict[str, Any], media: 
         if table.length > MAX_ROWS:
             raise HTTPError(413, f"{file.name} has {table.length:,} rows, and the limit is {MAX_ROWS:,}.", "Split it.")
         for message in table.notes:
-            if getattr(message, "code", "") != "large_table":  # How the library holds a table is nothing to the page.
-                notes.note(message)
+            notes.note(message)
         table.media = MediaFinder(media, named=upload_folder(workspace, sheet))
         with reporting_to(Listener()):
             rows = [cells for chunk in table.chunks() for cells in shown_cells(workspace, sheet, chunk, table.columns)]

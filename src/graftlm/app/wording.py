@@ -90,7 +90,8 @@ class Notes(Listener):
         self.warnings: list[str] = []
 
     def note(self, message: str) -> None:
-        self._add(self.notes, message)
+        if getattr(message, "code", "") != "large_table":  # How the library holds a table is nothing to the page.
+            self._add(self.notes, message)
 
     def warn(self, message: str) -> None:
         self._add(self.warnings, message)

@@ -20,6 +20,7 @@ from graftlm.model.parsing import Broken, field_texts, parse_rows, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.tables.table import Table, Totals, match_column
 from graftlm.tables.values.numbers import mark_clue
+from graftlm.training.routes.texts import content_stems
 from graftlm.verdict.closest import Passages
 
 OTHER_CANDIDATES, MOST_BEAMS = 3, 12
@@ -134,10 +135,14 @@ class Writer:
             found = assessor.texts(inputs, self._as_fields(row | {"texts": texts}))
             return self._outcome(inputs, texts, found)
 
-        new = [each for each in self._sentences(inputs, name, text[:start], row["revision"]) if each not in text]
-        found = [outcome(text[:start] + each + text[end:]) for each in dict.fromkeys(new)]
-        found.sort(key=lambda each: (len(each["problems"]), -each["score"]))
-        found = found[: OTHER_CANDIDATES - 1] + ([outcome(rest)] if (rest := without(text, [(start, end)])) else [])
+        def rank(sentence: str) -> tuple[int, int]:
+            """The LM did not see what follows, so it may have said that too."""
+            return len(written[sentence]["problems"]), len(content_stems(sentence) & content_stems(text[end:]))
+
+        new = dict.fromkeys(self._sentences(inputs, name, text[:start], row["revision"]))
+        written = {each: outcome(text[:start] + each + text[end:]) for each in new if each not in text}
+        found = [written[each] for each in sorted(written, key=rank)[: OTHER_CANDIDATES - 1]]
+        found += [outcome(rest)] if (rest := without(text, [(start, end)])) else []
         return [each for each in found if each["texts"] not in row["rejections"]]
 
     def _sentences(self, inputs: Inputs, name: str, before: str, seed: int) -> list[str]:
