@@ -436,6 +436,7 @@ def tables() -> dict[str, str]:
         "writing": findings(WRITING),
         "checking": findings(CHECKING),
         "costs": findings(COSTS),
+        "app": findings(APP),
         "research": findings(RESEARCH),
     }
 

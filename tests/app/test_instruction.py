@@ -174,7 +174,7 @@ def test_a_judge_gets_rows_only_while_it_is_connected_and_its_key_is_nowhere_els
             state = app.work()
             assert {heard["Authorization"] for heard in server.heard} == {f"Bearer {KEY}"}
             assert sum(SAID in last_said(request) for request in server.asked) >= 5
-            assert KEY not in json.dumps(state) and not state["review"]["trust"]["has_begun"]
+            assert KEY not in json.dumps(state) and app.workspace.get("reviews", 1)["trust"] is None
         assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
         server.asked.clear()
         with shop() as app:

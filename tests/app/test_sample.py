@@ -61,7 +61,7 @@ def test_the_page_says_how_many_more_to_read_and_the_sweep_then_keeps_to_the_thr
     assert app.sweep() == found["approvable"]
     scores = app.workspace.all("SELECT score, approved FROM rows WHERE number <= 190")
     assert all(row["approved"] == (row["score"] >= found["threshold"]) for row in scores)
-    assert (app.counts["pass"], trust(app)["threshold"], trust(app)["has_begun"]) == (10, None, False)
+    assert (app.counts["pass"], trust(app)["threshold"], trust(app)["earlier"]["read"]) == (10, None, count)
     app.post(f"{app.review}/undo"), app.post(f"{app.review}/undo")
     assert (trust(app)["threshold"], trust(app)["read"], app.counts["approved"]) == (None, count - 1, count - 1)
 

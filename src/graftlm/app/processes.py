@@ -24,7 +24,6 @@ from graftlm.core.messages import note
 from graftlm.web.errors import HTTPError
 
 TRAINING_LOCK = "training.lock"
-NICENESS = 10
 CUT_OFF = (
     "Training was cut off, as when the machine is turned off or runs out of memory or disk space. "
     "No model was replaced. Close other programs, and go on from its last checkpoint."
@@ -113,20 +112,16 @@ def _is_alive(child: Child | None) -> bool:
 
 
 def _leave_the_terminal() -> None:
-    """Ctrl-C is for the server, which then stops its children in order. The page goes before them for the processor."""
+    """Ctrl-C is for the server, which then stops its children in order."""
     from tqdm import tqdm
 
     tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, of which Python would warn when a child is ended.
     if sys.platform == "win32":
         import ctypes
 
-        import psutil
-
         ctypes.windll.kernel32.SetConsoleCtrlHandler(None, True)
-        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
     else:
         os.setsid()
-        os.nice(NICENESS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 

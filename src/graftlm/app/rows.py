@@ -81,5 +81,6 @@ def find(database: Database, review: int, states: Sequence[str], kind: str, sear
     query = f"SELECT * FROM rows WHERE {where} AND id NOT IN (SELECT value FROM json_each(?))"
     found = database.all(f"{query} ORDER BY state, rank, number LIMIT ?", *values, seen, PAGE_ROWS + 1)
     is_all = len(found) <= PAGE_ROWS and not seen
-    total = len(found) if is_all else database.value(f"SELECT count(*) FROM rows WHERE {where}", *values)
+    table = "rows NOT INDEXED" if kind or search else "rows"  # In the order of risk, it would jump about the file.
+    total = len(found) if is_all else database.value(f"SELECT count(*) FROM {table} WHERE {where}", *values)
     return {"rows": list(map(shown, found[:PAGE_ROWS])), "total": total, "more": len(found) > PAGE_ROWS}

@@ -31,7 +31,7 @@ def summary(database: Database, review: Record, counts: dict[str, int]) -> Recor
     query = "SELECT count(is_right), coalesce(sum(is_right), 0) FROM samples WHERE review = ? AND sample < ?"
     earlier = database.run(query, id, review["sample"] + (not trust)).fetchone()
     said = {"risk": risk, "risks": RISKS, "earlier": dict(zip(("read", "right"), earlier, strict=True))}
-    said |= {"has_begun": bool(trust), "read": 0, "right": 0, "threshold": None, "approvable": counts["pass"]}
+    said |= {"read": 0, "right": 0, "threshold": None, "approvable": counts["pass"]}
     scored = database.value(f"SELECT count(*) FROM rows WHERE {_SCORED}", id)
     if not trust:
         needed = looks(risk)[0] * scored / max(counts["pass"], 1)  # Only the passes among them are sure to count.

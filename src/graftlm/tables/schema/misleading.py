@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import fingerprint, is_empty, is_number, to_text
+from graftlm.core.errors import Remark
 from graftlm.core.messages import shorten
 from graftlm.media.files import is_url
 from graftlm.tables.examples import FEW_TEXTS
@@ -109,7 +110,8 @@ class ColumnScreen:
         if not is_question and (reason := self._as_holding_target(name, 0.5 if has_media else 0.9)):
             return reason
         if "rejected" in name.lower() and "chosen" in self.target.lower():
-            return Reason("its name says that it holds another answer", Ground.GUESS)
+            fix = f"(--set {shell_word(f'rejected={name}')} learns to avoid it)"
+            return Reason(Remark("its name says that it holds another answer", fix), Ground.GUESS)
         cells = [row.get(name) for row in self._rows]
         if len(cells) >= MIN_ROWS and not self._holds_options(name, cells[0]):
             if (value := _text(cells[0])) and all(_text(cell) == value for cell in cells):
