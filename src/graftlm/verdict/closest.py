@@ -20,20 +20,19 @@ class Passages:
         self.counts = Counter(stem for some in self.stems for stem in some)
 
     def closest(self, claim: str, sentence: str, column: str | None = None) -> Passage | None:
-        """The words of the claim count first, and then those of its sentence. One that many passages have counts less.
+        """Returns None unless a passage shares a word with the claim, or the claim's sentence names its column.
 
-        `column` is the one that the claim is known to be about. Otherwise a passage must share a word with the claim,
-        unless that is only a figure.
+        `column` is the one that the claim is known to be about. A word that many passages have counts less.
         """
-        wanted = _stems(claim), _stems(sentence)
+        claimed, said = _stems(claim), _stems(sentence)
 
-        def likeness(index: int) -> list[float]:
-            shared = (sorted(some & self.stems[index]) for some in wanted)
-            return [self.passages[index].column == column, *(sum(1 / self.counts[x] for x in each) for each in shared)]
+        def likeness(index: int) -> tuple[bool, float, bool, float]:
+            name, own = self.passages[index].column, self.stems[index]
+            first, second = (sum(1 / self.counts[stem] for stem in sorted(some & own)) for some in (claimed, said))
+            return name == column, first, bool(said & _stems(name_in_words(name))), second
 
         best = max(range(len(self.passages)), key=likeness, default=None)
-        telling = 2 if any(stem.isalpha() for stem in wanted[0]) else 3
-        return self.passages[best] if best is not None and any(likeness(best)[:telling]) else None
+        return self.passages[best] if best is not None and any(likeness(best)[:3]) else None
 
 
 def _parts(cell: str) -> list[str]:
