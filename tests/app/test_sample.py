@@ -1,14 +1,28 @@
 """The order of risk, and the random sample that ends a review."""
 
+import random
+
 import pytest
 from apps import THINGS, opened, thing
 from support import write_csv
 
 from graftlm.app.rows import with_texts, with_verdict
+from graftlm.app.workspace import Workspace
 from graftlm.verdict.sequential import looks
 
 ROWS, RISK = 200, 0.2
 FIRST = looks(RISK)[0]
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    rng, connect = random.Random(2), Workspace.connect
+
+    def with_seed(workspace):
+        (connection := connect(workspace)).create_function("random", 0, lambda: rng.getrandbits(60))
+        return connection
+
+    monkeypatch.setattr(Workspace, "connect", with_seed)
 
 
 @pytest.fixture

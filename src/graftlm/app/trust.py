@@ -78,10 +78,10 @@ def settle(database: Database, id: int) -> None:
     marked = [(score, bool(right)) for score, right in database.run(query, id, review["sample"])]
     unread = [score for (score,) in database.run(f"SELECT rank FROM rows WHERE {_OPEN}", id)]
     threshold = certified(marked, review["risk"])
-    query = f"SELECT rank FROM rows WHERE {_OPEN} AND state = {PASS} AND kinds = '' ORDER BY rank LIMIT 1"
-    more, hoped = outlook(marked, unread, review["risk"], database.value(query, id) or 1.0) or (None, None)
     if threshold != review["trust"]["threshold"]:
         database.run("UPDATE rows SET threshold = ? WHERE review = ?", threshold, id)
+    query = f"SELECT rank FROM rows WHERE {_OPEN} AND state = {PASS} AND kinds = '' ORDER BY rank LIMIT 1"
+    more, hoped = outlook(marked, unread, review["risk"], database.value(query, id) or 1.0) or (None, None)
     trust = {"read": len(marked), "right": sum(right for _, right in marked), "threshold": threshold}
     database.update("reviews", id, trust=trust | {"more": more, "hoped": hoped})
 
