@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from graftlm.config.judging import Judging
 from graftlm.config.settings import Running
 from graftlm.core.hardware import choose_device, release_memory
 from graftlm.engine.backend import Backend, Runtime
-from graftlm.lm.adapters import stepping_lm
 from graftlm.storage.models import SavedModel, Shared, load_model
 
 
@@ -55,8 +53,7 @@ class Loader:
             tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
             shown, count = with_corrections(stored, tokenizer, corrections, judging, self.device)
         graft = load_model(shown, self.device, shared=shared)
-        lm, obstacle = stepping_lm(graft.lm), graft.method_spec.why_no_fast_runner
-        runtime = Runtime(graft, shared.get((lm, obstacle), partial(Backend, lm, Running(), obstacle)))
+        runtime = Runtime(graft, Backend.shared(graft, Running(), shared.get))
         source = source if count is not None else (source[0], [])
         self.loaded[id] = Loaded(runtime, stored, shared.used, count, source)
         return self.loaded[id]

@@ -134,7 +134,10 @@ def _messages(pipe: Connection) -> Iterator[Any]:
 def _work(pipe: Connection, workspace: Workspace, settings: Record, services: Services) -> None:
     def listen() -> None:
         for role, service in _messages(pipe):
-            services.update({role: service}) if service else services.pop(role, None)
+            if service:
+                services[role] = service
+            else:
+                services.pop(role, None)
         os._exit(0)  # Its work is saved in transactions, so it may end at any moment.
 
     _leave_the_terminal()

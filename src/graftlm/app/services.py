@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from graftlm.app.workspace import Record
-from graftlm.core.chat_api import KEYS, ChatClient, Role, Unanswered
+from graftlm.core.chat_api import KEYS, PROBE, ChatClient, Role, Unanswered
 from graftlm.core.errors import GraftError, SettingError
 
-PROBE, PROBE_SECONDS = [{"role": "user", "content": "Answer with the word OK."}], 60
+PROBE_SECONDS = 60
 
 
 @dataclass(frozen=True)

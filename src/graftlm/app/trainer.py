@@ -163,7 +163,7 @@ def _add(database: Database, workspace: Workspace, folder: Path, job: Record) ->
     if job["kind"] == "learn":
         ids, compared = {"parent": request["model"], "rival": request["model"]}, request["compared"]
     else:
-        query = "SELECT * FROM models WHERE id = ? AND json_extract(about, '$.targets') = json(?)"
+        query = "SELECT id FROM models WHERE id = ? AND json_extract(about, '$.targets') = json(?)"
         rival = database.value(query, database.setting("model"), told["targets"])
         query = "SELECT id FROM reviews WHERE sheet = ? AND targets = ?"
         review = rival and database.value(query, request["sheet"], told["targets"])

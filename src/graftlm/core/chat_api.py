@@ -18,6 +18,7 @@ Role = Literal["judge", "teacher"]  # It is also the name of the flag.
 
 KEYS: dict[Role, str] = {"judge": "GRAFTLM_JUDGE_KEY", "teacher": "GRAFTLM_TEACHER_KEY"}
 IN_FLIGHT, RETRIES, CONNECT_SECONDS = 8, 3, 10.0
+PROBE = [{"role": "user", "content": "Answer with the word OK."}]  # It tries a server, and holds no row.
 
 
 def address(url: str, role: Role) -> httpx.URL:

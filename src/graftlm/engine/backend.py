@@ -1,7 +1,9 @@
 """Chooses the runner for a model, and says why it is not a faster one."""
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import torch
@@ -15,7 +17,7 @@ from graftlm.engine.runners.native.kernel import Kernel
 from graftlm.engine.runners.native.runner import NativeRunner
 from graftlm.engine.runners.static import StaticRunner
 from graftlm.kernel.library import Unsuitable, usable_variants
-from graftlm.lm.adapters import AdapterBank
+from graftlm.lm.adapters import AdapterBank, stepping_lm
 from graftlm.lm.beginnings import Beginnings
 from graftlm.lm.causal import LanguageModel
 from graftlm.model.graft import Graft
@@ -45,6 +47,12 @@ class Backend:
         # A server drafts only from a request's own row, since its speed would otherwise tell of others' texts.
         self.drafters = {serving: Drafter(remembers=not serving) for serving in (False, True)}
         self._why_no_kernel = self.obstacle or self._load_kernel()
+
+    @classmethod
+    def shared(cls, model: Graft, settings: Running, share: Callable[[Hashable, Callable[[], Self]], Self]) -> Self:
+        """Returns the backend of another model on the same LM, or a new one. `share` makes a part once for each key."""
+        lm, obstacle = stepping_lm(model.lm), model.method_spec.why_no_fast_runner
+        return share((lm, obstacle), partial(cls, lm, settings, obstacle))
 
     def _load_kernel(self) -> str | None:
         """Sets `kernel`, or returns the reason why it cannot."""

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from graftlm.core.messages import warn
 from graftlm.core.paths import user_path
 from graftlm.engine.backend import Backend, Runtime
 from graftlm.facts.words import CELL_CHARACTERS
-from graftlm.lm.adapters import stepping_lm
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.models import Shared, load_model
@@ -109,8 +107,7 @@ def load_served(name: str, folder: Folder, running: Running, others: Models) -> 
     model = load_model(path, choose_device(running.device), running.dtype, shared, running.lm, running.quantize)
     if count := len(model.spec.frame.examples):
         warn(f"{name} holds {held_examples(count)}. A client's prompt may get it to repeat them.")
-    lm, obstacle = stepping_lm(model.lm), model.method_spec.why_no_fast_runner
-    backend = shared.get((lm, obstacle), partial(Backend, lm, running, obstacle))
+    backend = Backend.shared(model, running, shared.get)
     for part in model.pretrained().values():
         part.share(shared.get)
     if model.perception:

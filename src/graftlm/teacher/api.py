@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import digest_of
-from graftlm.core.chat_api import IN_FLIGHT, RETRIES, ChatClient, Conversation, Unanswered
+from graftlm.core.chat_api import IN_FLIGHT, PROBE, RETRIES, ChatClient, Conversation, Unanswered
 from graftlm.core.errors import ResourceError, SettingError
 from graftlm.core.messages import warn
 from graftlm.teacher.base import TEMPERATURE
@@ -17,7 +17,6 @@ TIMEOUT_SECONDS = 300.0  # A server on a CPU may need minutes. A limited rate is
 PAUSE_SECONDS = 20.0  # For a server that limits the rate, and does not say how long to wait.
 REASONING_TOKENS = 4096  # Servers count reasoning towards the limit, so a model that reasons gets this many more.
 WHOLE, CUT = ("stop", "eos", "eos_token", "stop_sequence"), ("length", "model_length", "content_filter", "tool_calls")
-PROBE = [{"role": "user", "content": "Answer with the word OK."}]
 
 
 class Answer(NamedTuple):
